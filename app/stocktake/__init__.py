@@ -1,0 +1,1 @@
+"""What is installed on every machine you own."""

@@ -1,0 +1,1 @@
+"""The eight kinds, their limits and identity, and the decoding of records. No I/O."""

@@ -1,0 +1,1 @@
+"""Where records come from: this machine, and files that other tools wrote."""

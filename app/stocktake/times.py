@@ -1,0 +1,45 @@
+"""Instants are integer nanoseconds since 1970, because `datetime` would round away their order."""
+
+import re
+from datetime import UTC, datetime, timedelta
+
+SECOND = 10**9
+MINUTE = 60 * SECOND
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
+
+RFC_3339 = r"(\d{4}-\d\d-\d\d)[Tt ](\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?([Zz]|[+-]\d\d:\d\d)"
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_RFC_3339 = re.compile(RFC_3339, re.ASCII)
+
+
+def parse_time(text: str) -> int:
+    """Read an RFC 3339 time, or raise `ValueError`."""
+    if not (match := _RFC_3339.fullmatch(text)):
+        raise ValueError("must be an RFC 3339 time with a zone, such as 2027-01-02T10:00:00Z")
+    day, clock, fraction, zone = match.groups("")
+    return from_datetime(datetime.fromisoformat(f"{day}T{clock}{zone.upper()}")) + int(fraction.ljust(9, "0"))
+
+
+def format_time(instant: int) -> str:
+    """Write RFC 3339 in UTC, with as many fractional digits as it takes."""
+    seconds, nanos = divmod(instant, SECOND)
+    fraction = f".{nanos:09}".rstrip("0") if nanos else ""
+    return f"{(_EPOCH + timedelta(seconds=seconds)).isoformat()[:19]}{fraction}Z"
+
+
+def from_datetime(moment: datetime) -> int:
+    return (moment - _EPOCH) // timedelta(microseconds=1) * 1000
+
+
+def to_datetime(instant: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=instant // 1000)
+
+
+def format_age(nanoseconds: int) -> str:
+    """Say how long ago, in the largest unit that fits."""
+    for unit, name in ((DAY, "d"), (HOUR, "h"), (MINUTE, "min")):
+        if nanoseconds >= unit:
+            return f"{nanoseconds // unit} {name} ago"
+    return "just now"
