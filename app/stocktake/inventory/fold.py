@@ -1,0 +1,122 @@
+"""From the topic's values to what the store writes, doing the work for a repeated scan only once."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+from msgspec import Struct, structs
+
+from stocktake.errors import RefusedError
+from stocktake.inventory import wire
+from stocktake.inventory.contents import Content, check_count, decode_contents
+from stocktake.inventory.record import Record, check_envelope, check_not_future
+from stocktake.times import SECOND
+
+_CACHE_BYTES = 256 << 20  # About 9,000 hosts of 2,000 packages.
+_BYTES_PER_ROW = 13
+_BYTES_PER_CONTENT = 600
+
+
+class Arrival(Protocol):
+    """A value on the topic."""
+
+    @property
+    def value(self) -> bytes | None: ...
+    @property
+    def partition(self) -> int: ...
+    @property
+    def offset(self) -> int: ...
+    @property
+    def received_at(self) -> int: ...
+
+
+class Accepted(Struct, gc=False):
+    record: Record  # Without its items' bytes.
+    collected_at: int
+    content: Content
+    digest: int  # Of the asset, the kind and the items as sent.
+    partition: int
+    offset: int
+    received_at: int
+
+    @property
+    def position(self) -> int:
+        """Rises along the topic, even where an agent moved to a partition with lower offsets."""
+        return self.received_at // SECOND << 31 | self.offset & (2**31 - 1)
+
+
+class Folder:
+    """Remembers what bytes decode to. That depends on no store, so it is never out of date."""
+
+    def __init__(self) -> None:
+        self._contents: dict[bytes, Content] = {}
+        self._cached_bytes = 0
+
+    def fold(self, arrivals: Sequence[Arrival]) -> tuple[list[Accepted | RefusedError], int]:
+        """Judge each arrival. Also return the bytes of memory that the newly decoded contents take."""
+        if self._cached_bytes > _CACHE_BYTES:
+            self._contents, self._cached_bytes = {}, 0
+        opened = [_open(arrival) for arrival in arrivals]
+        # The mode is in the key because the same items can be a fine snapshot and a refused delta.
+        unseen = {
+            (key, record.mode): record
+            for record, _, key in (each for each in opened if isinstance(each, tuple))
+            if key not in self._contents
+        }
+        decoded = dict(zip(unseen, decode_contents(list(unseen.values())), strict=True))
+        fresh = {key: content for (key, _), content in decoded.items() if isinstance(content, Content)}
+        self._contents |= fresh
+        self._cached_bytes += (added := _size(fresh.values()))
+
+        outcomes: list[Accepted | RefusedError] = []
+        for arrival, each in zip(arrivals, opened, strict=True):
+            if isinstance(each, RefusedError):
+                outcomes.append(each)
+            else:
+                record, collected_at, key = each
+                content = decoded.get((key, record.mode)) or self._contents[key]
+                outcomes.append(_accept(arrival, record, collected_at, key, content))
+        return outcomes, added
+
+
+def newest_of_each_content(accepted: Iterable[Accepted]) -> list[Accepted]:
+    """Of records with the same items, the newest replaces every row that the others would write."""
+    ordered = sorted(accepted, key=lambda each: (each.collected_at, each.position))
+    return list({(each.record.origin.agent_id, each.digest): each for each in ordered}.values())
+
+
+def _open(arrival: Arrival) -> tuple[Record, int, bytes] | RefusedError:
+    try:
+        record = wire.decode(arrival.value)
+        collected_at = check_envelope(record)
+        check_not_future(collected_at, arrival.received_at)
+    except RefusedError as refusal:
+        return refusal.with_traceback(None)
+    origin = record.origin
+    owner = f"{origin.agent_id} {record.kind} {record.encoding.name} {origin.tenant_id}"
+    digest = hashlib.sha256(owner.encode() + b"\xff")
+    digest.update(record.items)
+    return record, collected_at, digest.digest()
+
+
+def _accept(
+    arrival: Arrival, record: Record, collected_at: int, key: bytes, content: Content | RefusedError
+) -> Accepted | RefusedError:
+    if isinstance(content, RefusedError):
+        return content
+    try:
+        check_count(record, content.listed)
+    except RefusedError as refusal:
+        return refusal.with_traceback(None)
+    envelope, digest = structs.replace(record, items=b""), int.from_bytes(key[:8])
+    return Accepted(
+        envelope, collected_at, content, digest, arrival.partition, arrival.offset, arrival.received_at
+    )
+
+
+def _size(contents: Iterable[Content]) -> int:
+    rows, shared = 0, set()
+    for content in contents:
+        rows += _BYTES_PER_CONTENT + _BYTES_PER_ROW * len(content.rows)
+        shared.add(content.entries)
+    return rows + sum(int(entries.table.nbytes) for entries in shared)

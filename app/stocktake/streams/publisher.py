@@ -1,0 +1,74 @@
+"""Publish messages, and know when the broker holds them."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple, Self
+
+from aiokafka import AIOKafkaProducer
+
+from stocktake.errors import UnavailableError
+from stocktake.streams import topics
+from stocktake.streams.broker import broker_errors, connection_options
+
+_ACKNOWLEDGE_SECONDS = 30.0
+
+
+class Outgoing(NamedTuple):
+    key: bytes | None
+    value: bytes | None
+    headers: Mapping[str, str]
+
+
+class Position(NamedTuple):
+    partition: int
+    offset: int
+
+
+class Publisher:
+    """An idempotent producer that waits for all in-sync replicas. Messages of one key keep their order."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    async def __aenter__(self) -> Self:
+        self._producer = AIOKafkaProducer(
+            **connection_options(self._url),
+            enable_idempotence=True,
+            compression_type="zstd",
+            max_batch_size=512 << 10,
+            # The limit applies before compression, so it must not be what stops a message that fits.
+            max_request_size=4 * max(topic.max_message_bytes for topic in topics.ALL),
+        )
+        try:
+            with broker_errors():
+                await self._producer.start()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        # Stopping waits to deliver what timed out, for as long as the broker is away.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._producer.stop(), 2)
+
+    async def publish(
+        self, topic: topics.Topic, messages: Iterable[Outgoing], *, timeout: float = _ACKNOWLEDGE_SECONDS
+    ) -> list[Position]:
+        """Return once every message is acknowledged. After an error, any of them may still be written."""
+        receipts: list[asyncio.Future[Position]] = []
+        with broker_errors():
+            try:
+                async with asyncio.timeout(timeout):
+                    for key, value, headers in messages:
+                        encoded = [(name, text.encode()) for name, text in headers.items()]
+                        # A message with neither key nor value cannot be sent.
+                        value = b"" if key is None and value is None else value
+                        receipts.append(await self._producer.send(topic.name, value, key, headers=encoded))
+                    return [Position((done := await receipt).partition, done.offset) for receipt in receipts]
+            except TimeoutError:
+                raise UnavailableError("the broker", f"no acknowledgement in {timeout:.0f} s") from None
+            finally:
+                for receipt in receipts:  # Or asyncio would report each failure once more.
+                    receipt.add_done_callback(lambda future: future.cancelled() or future.exception())

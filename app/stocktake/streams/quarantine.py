@@ -1,0 +1,158 @@
+"""Refused messages: kept whole with their reason and position, listed, and offered again."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from aiokafka import TopicPartition
+
+from stocktake.errors import UnavailableError
+from stocktake.streams import topics
+from stocktake.streams.broker import admin_client, reader
+from stocktake.streams.publisher import Outgoing, Publisher
+from stocktake.streams.sink import Message, Refusal
+from stocktake.streams.topics import Topic
+
+QUARANTINES = {topics.INVENTORY: topics.INVENTORY_QUARANTINE, topics.BUNDLES: topics.BUNDLE_QUARANTINE}
+
+_MAX_DETAIL_BYTES = 4096
+_STALLED_MS = 30_000
+# On a redriven message: where and when it first arrived, and whether that time is the one to judge it by.
+_FIRST_PLACE = "first-place"
+_JUDGED_AT = "judged-at"
+# On a mark in the quarantine topic: the offset of the refused copy that was offered again.
+_REDRIVEN = "redriven"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Identified by where it first arrived, however often it was refused."""
+
+    topic: Topic
+    partition: int
+    offset: int
+    received_at: int
+    reason: str
+    detail: str
+    agent_id: str
+    tenant_id: str | None
+    size: int
+    refused_at: tuple[int, int]  # The partition and offset of its latest refusal on the source topic.
+    copy_at: tuple[int, int]  # Where that refusal's copy is in the quarantine topic.
+
+    @property
+    def id(self) -> str:
+        return f"{self.partition}:{self.offset}"
+
+
+def arrival_time(appended_ms: int, headers: Sequence[tuple[str, bytes | None]]) -> int:
+    """The time to judge a message by. A header can only bring it forward, so it cannot excuse a future date."""
+    appended_at = appended_ms * 10**6
+    for name, value in headers:
+        if name == _JUDGED_AT and value and value.isdigit() and len(value) < 20:
+            return min(int(value), appended_at)
+    return appended_at
+
+
+def copy_of(source: Topic, refusal: Refusal) -> Outgoing:
+    message, error, tenant_id = refusal
+    partition, offset, received_at = _first_place(message)
+    headers = {
+        "quarantine-reason": str(error.reason),
+        "quarantine-detail": str(error).encode(errors="replace")[:_MAX_DETAIL_BYTES].decode(errors="ignore"),
+        "source-topic": source.name,
+        "source-partition": str(partition),
+        "source-offset": str(offset),
+        "source-time": str(received_at),
+        "refused-at": f"{message.partition}:{message.offset}",
+    }
+    return Outgoing(
+        message.key, message.value, headers | ({"tenant-id": tenant_id[:256]} if tenant_id else {})
+    )
+
+
+async def read_entries(url: str, source: Topic) -> list[Entry]:
+    """Return what is still refused, oldest first. Only headers are kept, so memory does not grow with size."""
+    latest: dict[tuple[int, int, int], Entry] = {}
+    redriven = set()
+    async for record in _read_to_end(url, QUARANTINES[source]):
+        headers = {name: (value or b"").decode(errors="replace") for name, value in record.headers}
+        if _REDRIVEN in headers:
+            redriven.add(headers[_REDRIVEN])
+        elif "source-offset" in headers:
+            entry = _entry(source, record, headers)
+            # With the time, since a topic that was made anew uses its offsets again.
+            key = entry.partition, entry.offset, entry.received_at
+            if key not in latest or entry.refused_at >= latest[key].refused_at:
+                latest[key] = entry
+    waiting = (entry for entry in latest.values() if _refusal_id(entry) not in redriven)
+    return sorted(waiting, key=lambda entry: (entry.received_at, entry.partition, entry.offset))
+
+
+async def redrive(url: str, entries: Sequence[Entry], *, now: bool, on_sent: Callable[[], None]) -> None:
+    """Offer entries to their topic again, in order. One that is refused again comes back as the same entry."""
+    async with reader(url) as consumer, Publisher(url) as publisher:
+        for entry in entries:
+            quarantine = QUARANTINES[entry.topic]
+            partition = TopicPartition(quarantine.name, entry.copy_at[0])
+            consumer.assign([partition])
+            consumer.seek(partition, entry.copy_at[1])
+            copy = (await _next_records(consumer, [partition], max_records=1))[0]
+            headers = {_FIRST_PLACE: f"{entry.id}:{entry.received_at}"}
+            if not now:
+                headers[_JUDGED_AT] = str(entry.received_at)
+            await publisher.publish(entry.topic, [Outgoing(copy.key, copy.value, headers)])
+            await publisher.publish(quarantine, [Outgoing(copy.key, b"", {_REDRIVEN: _refusal_id(entry)})])
+            on_sent()
+
+
+def _refusal_id(entry: Entry) -> str:
+    return f"{entry.refused_at[0]}:{entry.refused_at[1]}:{entry.received_at}"
+
+
+def _first_place(message: Message) -> tuple[int, int, int]:
+    parts = (dict(message.headers).get(_FIRST_PLACE) or b"").split(b":")
+    if len(parts) == 3 and all(part.isdigit() and len(part) < 20 for part in parts):
+        return int(parts[0]), int(parts[1]), int(parts[2])
+    return message.partition, message.offset, message.received_at
+
+
+def _entry(source: Topic, record: Any, headers: dict[str, str]) -> Entry:
+    partition, offset = int(headers["source-partition"]), int(headers["source-offset"])
+    # The specification's own projector writes neither the time nor the place of the latest refusal.
+    refused_partition, _, refused_offset = headers.get("refused-at", f"{partition}:{offset}").partition(":")
+    return Entry(
+        source,
+        partition,
+        offset,
+        int(headers.get("source-time", record.timestamp * 10**6)),
+        headers["quarantine-reason"],
+        headers["quarantine-detail"],
+        (record.key or b"")[:256].decode(errors="replace"),
+        headers.get("tenant-id"),
+        len(record.value or b""),
+        (int(refused_partition), int(refused_offset)),
+        (record.partition, record.offset),
+    )
+
+
+async def _read_to_end(url: str, topic: Topic) -> AsyncIterator[Any]:
+    async with admin_client(url) as admin:
+        partitions = [
+            TopicPartition(topic.name, number) for number in await topics.partitions_of(admin, topic)
+        ]
+    async with reader(url) as consumer:
+        consumer.assign(partitions)
+        ends = await consumer.end_offsets(partitions)
+        while unread := [
+            each for each in partitions if ends[each] and await consumer.position(each) < ends[each]
+        ]:
+            for record in await _next_records(consumer, unread, max_records=16):
+                yield record
+
+
+async def _next_records(consumer: Any, partitions: list[Any], max_records: int) -> list[Any]:
+    fetched = await consumer.getmany(*partitions, timeout_ms=_STALLED_MS, max_records=max_records)
+    if not fetched:
+        raise UnavailableError("the broker", "it stopped delivering the quarantine topic")
+    return [record for records in fetched.values() for record in records]
