@@ -1,0 +1,1 @@
+"""The asset registry's rules: events, bundles and chains. Nothing here talks to a service."""
