@@ -1,0 +1,90 @@
+"""What every converter shares: the user's options, the names of assets, and the closing report."""
+
+import hashlib
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from stocktake.errors import InputError
+from stocktake.inventory.compose import tidy_host
+from stocktake.inventory.kinds import MAX_CLOCK_SKEW, Kind
+from stocktake.inventory.record import Origin
+from stocktake.times import DAY, format_time
+
+_MAX_ID_LENGTH = 64
+_HASH_LENGTH = 10
+_NOT_IN_AN_ID = re.compile(r"[^A-Za-z0-9._-]+")
+
+
+@dataclass(frozen=True)
+class Options:
+    home: Path  # Where a converter keeps what it must remember between runs.
+    tenant: str | None = None
+    agent: str | None = None
+    collected_at: int | None = None
+
+    @property
+    def tenant_id(self) -> str:
+        return "default" if self.tenant is None else self.tenant
+
+    def origin(self, prefix: str, subject: str, *, os: str = "") -> Origin:
+        """Name the asset that `subject` stands for, keeping the original as its host name."""
+        if not (self.agent or subject):
+            raise InputError("does not say what it describes; name the asset with --agent")
+        return Origin(self.tenant_id, self.agent or agent_id(prefix, subject), tidy_host(subject, os=os))
+
+
+@dataclass
+class Report:
+    """What became of the input. Anything dropped makes the run fail."""
+
+    warn: Callable[[str], None]
+    converted: Counter[str] = field(default_factory=Counter)  # By a noun: "package".
+    skipped: Counter[str] = field(default_factory=Counter)  # By why it is no loss: "files, not packages".
+    dropped: int = 0
+    _subjects: dict[str, str] = field(default_factory=dict)
+
+    def drop(self, place: str, why: object) -> None:
+        self.dropped += 1
+        self.warn(f"error: {place}: {why}")
+
+    def claim(self, origin: Origin, subject: str, place: str) -> None:
+        """Say so when --agent makes one asset of two subjects, as it may for the releases of an image."""
+        if (first := self._subjects.setdefault(origin.agent_id, subject)) != subject:
+            self.warn(f"{place}: shares the id {origin.agent_id} with {first}; the newer replaces the older")
+
+    def summary(self) -> Iterator[str]:
+        counts = [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in self.converted.items()]
+        yield f"Converted: {', '.join(counts) or 'nothing'}."
+        for why, count in self.skipped.most_common():
+            yield f"Skipped {count:,}: {why}."
+        if self.dropped:
+            yield f"Not converted: {self.dropped:,}, named above."
+
+
+def agent_id(prefix: str, subject: str) -> str:
+    """Return an id that differs for every source and subject, and reads like the subject."""
+    plain = f"{prefix}-{subject}"
+    slug = _NOT_IN_AN_ID.sub("-", plain)
+    if slug == plain and len(slug) <= _MAX_ID_LENGTH:
+        return slug
+    digest = hashlib.sha256(subject.encode(errors="surrogatepass")).hexdigest()[:_HASH_LENGTH]
+    readable = re.sub("-+", "-", slug)[: _MAX_ID_LENGTH - _HASH_LENGTH - 1].rstrip("-")
+    return f"{readable}-{digest}"
+
+
+def require_storable(kind: Kind, collected_at: int) -> None:
+    """Refuse a scan that `send` would refuse, while the user can still be told what to do about it."""
+    now = time.time_ns()
+    if collected_at > now + MAX_CLOCK_SKEW:
+        fault = "which is in the future"
+    elif collected_at < now - kind.retention:
+        fault = f"older than the {kind.retention // DAY} days that {kind.name} records are kept"
+    else:
+        return
+    raise InputError(
+        f"is dated {format_time(collected_at)}, {fault}; give another time with --collected-at, such as now"
+    )
