@@ -15,12 +15,13 @@ _SOURCE_RPM = re.compile(r"(.+)-[^-]+-[^-]+\.(?:no)?src\.rpm")
 _DEBIAN_SOURCE = re.compile(r"(\S+) \((\S+)\)")
 
 
-class _Qualifiers(NamedTuple):
+class Qualifiers(NamedTuple):
     architecture: str
     epoch: str
     source: str
     source_version: str
     distro: str
+    tag: str
 
 
 def read(purl: str, stated_version: str = "") -> Item | None:
@@ -43,7 +44,7 @@ def read(purl: str, stated_version: str = "") -> Item | None:
     purl_type = purl_type.lower()
     manager = _MANAGERS.get(purl_type, purl_type)
     version = version or stated_version
-    architecture, epoch, source, source_version, _ = _qualifiers(query)
+    architecture, epoch, source, source_version, _, _ = _qualifiers(query)
     if manager in SYSTEM_MANAGERS:
         name = name.rpartition("/")[2]
         if ":" not in version:
@@ -68,8 +69,8 @@ def read(purl: str, stated_version: str = "") -> Item | None:
     }
 
 
-def distro(purl: str) -> str:
-    return _qualifiers(purl.partition("#")[0].partition("?")[2]).distro
+def qualifiers(purl: str) -> Qualifiers:
+    return _qualifiers(purl.partition("#")[0].partition("?")[2])
 
 
 def with_epoch(epoch: str, version: str) -> str:
@@ -113,7 +114,7 @@ def _encode(text: str) -> str:
 
 
 @lru_cache(maxsize=1 << 12)  # Most packages of a document share theirs.
-def _qualifiers(query: str) -> _Qualifiers:
+def _qualifiers(query: str) -> Qualifiers:
     found = {}
     for pair in query.split("&"):
         key, _, value = pair.partition("=")
@@ -124,10 +125,11 @@ def _qualifiers(query: str) -> _Qualifiers:
     source, _, source_version = upstream.partition("@")
     if source.endswith(".rpm") and (source_rpm := _SOURCE_RPM.fullmatch(source)):
         source = source_rpm[1]
-    return _Qualifiers(
+    return Qualifiers(
         get("arch", ""),
         get("epoch", ""),
         source,
         source_version or get("sourceversion", ""),
         get("distro", ""),
+        get("tag", ""),
     )

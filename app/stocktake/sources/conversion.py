@@ -45,16 +45,22 @@ class Report:
     converted: Counter[str] = field(default_factory=Counter)  # By a noun: "package".
     skipped: Counter[str] = field(default_factory=Counter)  # By why it is no loss: "files, not packages".
     dropped: int = 0
-    _subjects: dict[str, str] = field(default_factory=dict)
+    _subjects: dict[str, list[str]] = field(default_factory=dict)
 
     def drop(self, place: str, why: object) -> None:
         self.dropped += 1
         self.warn(f"error: {place}: {why}")
 
-    def claim(self, origin: Origin, subject: str, place: str) -> None:
-        """Say so when --agent makes one asset of two subjects, as it may for the releases of an image."""
-        if (first := self._subjects.setdefault(origin.agent_id, subject)) != subject:
-            self.warn(f"{place}: shares the id {origin.agent_id} with {first}; the newer replaces the older")
+    def claim(self, origin: Origin, place: str) -> int:
+        """Count a file for an asset, and return how many of this run came before it.
+
+        Add that to --collected-at, or scans of one time would unite instead of replacing each other.
+        """
+        subjects = self._subjects.setdefault(origin.agent_id, [])
+        subjects.append(origin.host.hostname)
+        if subjects[0] != subjects[-1]:  # Through --agent, which is right for the releases of one image.
+            self.warn(f"{place}: shares its id with {subjects[0]}, so the newer replaces the older")
+        return len(subjects) - 1
 
     def summary(self) -> Iterator[str]:
         counts = [f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in self.converted.items()]
@@ -65,13 +71,13 @@ class Report:
             yield f"Not converted: {self.dropped:,}, named above."
 
 
-def agent_id(prefix: str, subject: str) -> str:
-    """Return an id that differs for every source and subject, and reads like the subject."""
+def agent_id(prefix: str, subject: str, scope: str = "") -> str:
+    """Return an id that differs for every source, subject and scope, and reads like the subject."""
     plain = f"{prefix}-{subject}"
     slug = _NOT_IN_AN_ID.sub("-", plain)
-    if slug == plain and len(slug) <= _MAX_ID_LENGTH:
+    if slug == plain and len(slug) <= _MAX_ID_LENGTH and not scope:
         return slug
-    digest = hashlib.sha256(subject.encode(errors="surrogatepass")).hexdigest()[:_HASH_LENGTH]
+    digest = hashlib.sha256(f"{scope}\n{subject}".encode(errors="surrogatepass")).hexdigest()[:_HASH_LENGTH]
     readable = re.sub("-+", "-", slug)[: _MAX_ID_LENGTH - _HASH_LENGTH - 1].rstrip("-")
     return f"{readable}-{digest}"
 

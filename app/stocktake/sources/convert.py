@@ -16,7 +16,7 @@ from msgspec import Raw, Struct
 
 from stocktake.errors import InputError
 from stocktake.inventory.record import Record
-from stocktake.sources import sbom
+from stocktake.sources import bundles, sbom
 from stocktake.sources.conversion import Options, Report
 from stocktake.sources.files import STANDARD_INPUT, display_name, open_text
 from stocktake.sources.sbom import cyclonedx, cyclonedx_xml, spdx, spdx_tags
@@ -31,6 +31,7 @@ class _Marks(Struct):
 
     bom_format: Raw = msgspec.field(default=Raw(), name="bomFormat")
     spdx_version: Raw = msgspec.field(default=Raw(), name="spdxVersion")
+    bundle_hash: Raw = Raw()
     predicate: Raw = Raw()  # An in-toto statement around an SBOM.
     sbom: Raw = Raw()  # GitHub's API around an SPDX document.
 
@@ -107,6 +108,8 @@ def _convert_json(text: bytes, name: str, options: Options, report: Report) -> I
             return sbom.convert(cyclonedx.read(text), name, options, report)
         if marks.spdx_version:
             return sbom.convert(spdx.read(text), name, options, report)
+        if marks.bundle_hash:
+            return bundles.convert(text, name, options, report)
     except msgspec.DecodeError as error:
         raise InputError(_explain(error, text)) from None
     except RecursionError:

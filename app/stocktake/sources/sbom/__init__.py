@@ -26,7 +26,8 @@ def convert(document: Document, name: str, options: Options, report: Report) -> 
         raise InputError(f"lists {listed}, so it says nothing about what is installed")
     system_name = f"{system['name']} {system.get('version', '')}".strip() if system else ""
     origin = options.origin("sbom", document.subject, os=system_name)
-    collected_at = _time(document.created) if options.collected_at is None else options.collected_at
+    earlier = report.claim(origin, name)
+    collected_at = _time(document.created) if options.collected_at is None else options.collected_at + earlier
     require_storable(PACKAGE, collected_at)
     records = [
         record
@@ -40,7 +41,6 @@ def convert(document: Document, name: str, options: Options, report: Report) -> 
     report.skipped += document.skipped
     if not packages:
         report.warn(f"{name}: lists no packages, so only its operating system is recorded")
-    report.claim(origin, document.subject, name)
     return records
 
 

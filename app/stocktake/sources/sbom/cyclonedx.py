@@ -74,7 +74,8 @@ def interpret(bom: Bom) -> Document:
         raise InputError(f"is CycloneDX {str(bom.spec_version)[:20]}, and only 1.x can be read")
     metadata = bom.metadata or Metadata()
     root = metadata.component or Component()
-    document = Document("cyclonedx", subject(_full_name(root), root.version or ""), metadata.timestamp or "")
+    named = subject(_full_name(root), root.version or "", root.purl or "")
+    document = Document("cyclonedx", named, metadata.timestamp or "")
     components = [*(bom.components or ()), *(root.components or ())]
     for number, component in enumerate(components, 1):
         _add(document, component, number)

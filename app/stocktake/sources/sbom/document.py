@@ -49,7 +49,7 @@ class Document:
             self.packages[key] = item | first
             self.skipped["repeats of a package that is already counted"] += 1
         if not self.distro and "distro=" in purl:
-            self.distro = purls.distro(purl)
+            self.distro = purls.qualifiers(purl).distro
 
     def set_operating_system(self, found: Item) -> None:
         if self.operating_system is None:
@@ -75,11 +75,13 @@ def set_source(package: Item, name: str, version: str) -> None:
     package["source"] = name
 
 
-def subject(name: str, version: str = "") -> str:
+def subject(name: str, version: str = "", purl: str = "") -> str:
     """Return a name with its tag, or nothing if it could be any asset's."""
     name, version = name.strip(), version.strip()
     if _NO_SUBJECT.fullmatch(name):
         return ""
+    if ":" not in name.rpartition("/")[2] and (not version or _DIGEST.match(version)):
+        version = purls.qualifiers(purl).tag or version
     is_digest = _DIGEST.match(version)
     # A digest changes with every build, so beside a tag it would make each build a new asset.
     if not version or name.endswith(f":{version}") or (is_digest and ":" in name.rpartition("/")[2]):

@@ -73,7 +73,10 @@ def interpret(spdx: Spdx) -> Document:
     if not spdx.spdx_version.strip().upper().startswith("SPDX-2."):
         raise InputError(f"is {spdx.spdx_version[:20]!r}, and only SPDX-2.x can be read")
     root = _root(spdx)
-    named = subject(root.name or "", _stated(root.version_info)) if root else subject(spdx.name or "")
+    if root:
+        named = subject(root.name or "", _stated(root.version_info), _purl(root))
+    else:
+        named = subject(spdx.name or "")
     document = Document("spdx", named, (spdx.creation_info or CreationInfo()).created or "")
     document.skipped[FILES] = len(spdx.files or ())
     for number, package in enumerate(spdx.packages or (), 1):
@@ -95,11 +98,7 @@ def _root(spdx: Spdx) -> Package | None:
 
 def _add(document: Document, entry: Package, number: int, *, is_root: bool) -> None:
     name, version = (entry.name or "").strip(), _stated(entry.version_info)
-    purl = ""
-    for reference in entry.external_refs or ():
-        if reference.type.endswith("purl"):  # Some tools write the type's whole URL.
-            purl = reference.locator.strip()
-            break
+    purl = _purl(entry)
     package = purls.read(purl, version) if purl else None
     if not is_from_an_ecosystem(package):
         purpose = (entry.primary_package_purpose or "").replace("_", "-")
@@ -122,6 +121,13 @@ def _add(document: Document, entry: Package, number: int, *, is_root: bool) -> N
     if vendor := _stated(entry.supplier) or _stated(entry.originator):
         package["vendor"] = vendor.removeprefix("Organization:").removeprefix("Person:").strip()
     document.add(package, purl, f"package {number}")
+
+
+def _purl(entry: Package) -> str:
+    for reference in entry.external_refs or ():
+        if reference.type.endswith("purl"):  # Some tools write the type's whole URL.
+            return reference.locator.strip()
+    return ""
 
 
 def _stated(text: str | None) -> str:
