@@ -2,13 +2,13 @@
 
 import http.client
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
 import msgspec
 
-from stocktake.local.home import HOST, Home, Profile, load
+from stocktake.local.home import HOST, Home, Profile, is_free, load
 from stocktake.local.processes import PYTHON, Launch
 
 
@@ -17,21 +17,23 @@ class Child(msgspec.Struct):
     launch: Launch
     port: int  # Answers once the child is ready.
     address: str  # For people, so it holds no password.
+    other_ports: tuple[int, ...] = ()
     ready_page: str | None = None
     ready_file: str | None = None  # Postgres listens early, and says here when it takes connections.
 
     def is_ready(self) -> bool:
         try:
-            if self.ready_file:
-                return Path(self.ready_file).read_bytes().split()[-1:] == [b"ready"]
             if self.ready_page:
                 with closing(http.client.HTTPConnection(HOST, self.port, timeout=5)) as connection:
                     connection.request("GET", self.ready_page)
                     return connection.getresponse().status == http.HTTPStatus.OK
             socket.create_connection((HOST, self.port), timeout=5).close()
+            return not self.ready_file or Path(self.ready_file).read_bytes().split()[-1:] == [b"ready"]
         except (OSError, http.client.HTTPException):
             return False
-        return True
+
+    def ports_in_use(self) -> list[int]:
+        return [port for port in (self.port, *self.other_ports) if not is_free(port)]
 
 
 def planned(home: Home) -> list[Child]:
@@ -48,18 +50,21 @@ def gateway_url(profile: Profile) -> str:
     return f"https://{HOST}:{profile.port('gateway')}"
 
 
-def programs(home: Home, profile: Profile, urls: Mapping[str, str]) -> Iterator[Child]:
+def programs(home: Home, profile: Profile, urls: Mapping[str, str]) -> list[Child]:
     """Our own programs, which start once the servers are migrated."""
 
-    def with_status(name: str, *command: str, address: str | None = None) -> Child:
-        port = profile.port(f"{name}/status")
-        launch = stocktake(home, urls, *command, "--port", str(port))
-        return Child(name, launch, port, address or f"http://{HOST}:{port}", ready_page="/readyz")
+    def worker(name: str, kind: str) -> Child:
+        port = profile.port(name)
+        launch = stocktake(home, urls, "worker", kind, "--port", str(port))
+        return Child(name, launch, port, f"http://{HOST}:{port}", ready_page="/readyz")
 
-    def listen(name: str) -> tuple[str, str]:
-        return "--listen", f"{HOST}:{profile.port(name)}"
+    def gateway() -> Child:
+        port, status = profile.port("gateway"), profile.port("gateway/status")
+        launch = stocktake(home, urls, "gateway", "--listen", f"{HOST}:{port}", "--port", str(status))
+        return Child("gateway", launch, status, gateway_url(profile), (port,), ready_page="/readyz")
 
-    for number in range(1, profile.workers + 1):
-        yield with_status(f"inventory-{number}", "worker", "inventory")
-    yield with_status("registry", "worker", "registry")
-    yield with_status("gateway", "gateway", *listen("gateway"), address=gateway_url(profile))
+    return [
+        *(worker(f"inventory-{number}", "inventory") for number in range(1, profile.workers + 1)),
+        worker("registry", "registry"),
+        gateway(),
+    ]

@@ -22,8 +22,10 @@ _CONFIG = """\
   <tcp_port>{port}</tcp_port>
   <users_config>users.xml</users_config>
   <timezone>UTC</timezone>
+  <log-level>warning</log-level>
   <max_server_memory_usage_to_ram_ratio>0.6</max_server_memory_usage_to_ram_ratio>
   <mark_cache_size>268435456</mark_cache_size>
+  <database_atomic_delay_before_drop_table_sec>10</database_atomic_delay_before_drop_table_sec>
   <max_table_size_to_drop>0</max_table_size_to_drop>
   <background_pool_size>4</background_pool_size>
   <background_schedule_pool_size>16</background_schedule_pool_size>

@@ -1,25 +1,18 @@
 """The servers' programs, fetched once into a cache that all homes share."""
 
-import asyncio
-import json
 import os
 import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
 from stocktake.errors import InputError, SetupError
-from stocktake.local.processes import Launch
-
-if TYPE_CHECKING:
-    from rattler import RepoDataRecord
+from stocktake.local.processes import PYTHON, Launch
 
 KAFKA_VERSION = "4.3.2"
 POSTGRES_VERSION = 18
@@ -27,6 +20,7 @@ KAFKA = f"kafka-{KAFKA_VERSION}"
 JAVA = "openjdk-21"
 POSTGRES = f"postgresql-{POSTGRES_VERSION}"
 _MAVEN = "maven-3"
+_MEGABYTES = {KAFKA: 45, JAVA: 240, POSTGRES: 45, _MAVEN: 10}
 _OLDEST_JAVA = 17
 _SYSTEM_CACHE = Path("/var/cache/stocktake")
 _SYSTEM_JAVA_CAS = Path("/etc/ssl/certs/java/cacerts")
@@ -74,8 +68,7 @@ class Downloads:
 
     def _fetch_kafka(self, target: Path) -> None:
         if self.saved:
-            self.say(f"Installing {KAFKA} from {self.saved}")
-            shutil.copytree(self._saved(KAFKA), target)
+            shutil.copytree(self._saved(KAFKA), target, copy_function=shutil.copyfile)
             return
         java = self.java()
         maven = shutil.which("mvn") or self._conda(user_cache(), _MAVEN) / "bin/mvn"
@@ -84,70 +77,40 @@ class Downloads:
         if java.is_relative_to(user_cache()) and _SYSTEM_JAVA_CAS.exists():
             argv.append(f"-Djavax.net.ssl.trustStore={_SYSTEM_JAVA_CAS}")  # Ours knows no local CA.
         argv.append("org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies")
-        self.say(f"Downloading {KAFKA} with Maven (about 45 MB) into {target}")
         with tempfile.TemporaryDirectory() as project:
             Path(project, "pom.xml").write_text(_POM)
-            Launch(argv, project, env).run("download Kafka")
+            self._fetch(KAFKA, target, Launch(argv, project, env))
 
     def _conda(self, cache: Path, name: str) -> Path:
         def install(target: Path) -> None:
-            import rattler
-
-            if self.saved:
-                self.say(f"Installing {name} from {self.saved}")
-                records = _saved_records(self._saved(name))
-            else:
-                records = self._solve(name, target)
-            with _fetching(name), tempfile.TemporaryDirectory(dir=cache) as unpacked:
-                asyncio.run(rattler.install(records, target, Path(unpacked), show_progress=False))
+            saved = [str(self._saved(name))] if self.saved else []
+            self._run_conda("install", name, target, *saved)
 
         return _once(cache / name, install)
 
     def save_conda(self, name: str, folder: Path) -> None:
-        """Save a program's packages as they are published, since an installed copy cannot be moved."""
-        from rattler import Client
-        from rattler.package_streaming import download_to_path
+        self._run_conda("save", name, folder)
 
-        async def fetch(records: "list[RepoDataRecord]") -> None:
-            client = Client.default_client()
-            await asyncio.gather(*(download_to_path(client, r.url, folder / r.file_name) for r in records))
+    def _run_conda(self, action: str, name: str, target: Path, *arguments: str) -> None:
+        argv = [*PYTHON, "-m", "stocktake.local.conda", action, name, str(target), *arguments]
+        self._fetch(name, target, Launch(argv, os.sep))
 
-        records = self._solve(name, folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        with _fetching(name):
-            asyncio.run(fetch(records))
-        index = {record.file_name: json.loads(record.to_json()) for record in records}
-        (folder / "repodata.json").write_text(json.dumps({"packages.conda": index}))
-
-    def _solve(self, name: str, target: Path) -> "list[RepoDataRecord]":
-        import rattler
-
-        package, version = name.rsplit("-", 1)
-        with _fetching(name):
-            machine = rattler.VirtualPackage.detect()
-            records = asyncio.run(
-                rattler.solve(["conda-forge"], [f"{package} {version}.*"], virtual_packages=machine)
-            )
-        if name == _MAVEN:  # It runs on the Java that we already have.
-            records = [record for record in records if record.name.normalized == package]
-        megabytes = sum(record.size or 0 for record in records) / 1e6
-        self.say(f"Downloading {name} from conda-forge ({megabytes:.0f} MB) into {target}")
-        return records
+    def _fetch(self, name: str, target: Path, launch: Launch) -> None:
+        if not self.saved:
+            self.say(f"Downloading {name} (about {_MEGABYTES[name]} MB) into {target}")
+        try:
+            launch.run(f"get {name}")
+        except SetupError as error:
+            if not self.saved:
+                error.add_note("With no network: `stocktake download DIR` elsewhere, then `up --from DIR`.")
+            raise
 
     def _saved(self, name: str) -> Path:
         assert self.saved
         if not (self.saved / name).is_dir():
             raise InputError(f"{self.saved} holds no {name}: make the folder with `stocktake download`")
+        self.say(f"Installing {name} from {self.saved}")
         return self.saved / name
-
-
-def _saved_records(folder: Path) -> "list[RepoDataRecord]":
-    from rattler import Channel, RepoData
-
-    records = RepoData.from_path(folder / "repodata.json").into_repo_data(Channel(folder.as_uri()))
-    for record in records:
-        record.url = (folder / record.file_name).as_uri()
-    return records
 
 
 def _once(target: Path, install: Callable[[Path], None]) -> Path:
@@ -167,16 +130,6 @@ def _once(target: Path, install: Callable[[Path], None]) -> Path:
     finally:
         os.umask(umask)
     return target
-
-
-@contextmanager
-def _fetching(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as cause:  # Rattler's errors share no parent.
-        error = SetupError(f"could not get {name}: {' '.join(str(cause).split())}")
-        error.add_note("Without a network, use `stocktake download DIR` elsewhere and `up --from DIR` here.")
-        raise error from None
 
 
 def _is_open(directory: Path) -> bool:

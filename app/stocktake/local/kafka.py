@@ -76,7 +76,7 @@ def prepare(
     if not (directory / "data").exists():
         _format(directory, jvm)
     launch = Launch([*jvm, "kafka.Kafka", "server.properties"], str(directory))
-    return Child("broker", launch, port, f"kafka://{HOST}:{port}")
+    return Child("broker", launch, port, f"kafka://{HOST}:{port}", other_ports=(controller_port,))
 
 
 def _format(directory: Path, jvm: list[str]) -> None:

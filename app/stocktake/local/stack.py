@@ -56,7 +56,8 @@ def up(home: Home, source: Downloads, *, services_only: bool, workers: int | Non
         for hold in home.run.glob("*.hold"):
             hold.unlink()
         try:
-            if was_down:
+            if was_down or _has_lost_a_port(home):
+                services_only &= was_down or all(child.name in SERVERS for child in planned(home))
                 _start_servers(home, profile, source)
             plan = planned(home)
             servers = [child for child in plan if child.name in SERVERS]
@@ -64,7 +65,7 @@ def up(home: Home, source: Downloads, *, services_only: bool, workers: int | Non
             children.stocktake(home, _urls(profile), "migrate").run("migrate")
             if not services_only:
                 _forget_taken_ports(profile, keep={child.name for child in plan})
-                programs = list(children.programs(home, profile, _urls(profile)))
+                programs = children.programs(home, profile, _urls(profile))
                 _publish(home, profile, servers + programs)
                 _wait_until_ready(home, programs)
         except BaseException:
@@ -96,7 +97,7 @@ def _stop(home: Home) -> bool:
 def _start_servers(home: Home, profile: Profile, source: Downloads) -> None:
     _record_versions(home, profile)
     java, jars, postgres_programs = source.java(), source.kafka(), source.postgres()
-    stop_children(home)
+    _stop(home)
     if moved := _forget_taken_ports(profile, keep=set()):
         source.say(f"Another program has taken the port of {', '.join(moved)}: choosing a new one.")
     port, password = profile.port, profile.password
@@ -130,6 +131,10 @@ def _record_versions(home: Home, profile: Profile) -> None:
                 f"version {version}: use the Stocktake that wrote it, or another home"
             )
     profile.versions = ours
+
+
+def _has_lost_a_port(home: Home) -> bool:
+    return any(child.ports_in_use() and not processes.running(home, child.name) for child in planned(home))
 
 
 def _forget_taken_ports(profile: Profile, keep: set[str]) -> list[str]:

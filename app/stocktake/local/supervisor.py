@@ -40,7 +40,7 @@ class _Slot:
         now = time.monotonic()
         if self.process is None:
             if wanted and now >= self.next_start:
-                self._start(wanted.launch, now)
+                self._start(wanted, now)
         elif (code := self.process.poll()) is not None:
             if self.kill_at is None:
                 self._back_off(f"exited with {code}", now)
@@ -53,10 +53,13 @@ class _Slot:
             self.process.send_signal(self.launch.stop_signal)
             self.kill_at = now + processes.GRACE_SECONDS
 
-    def _start(self, launch: processes.Launch, now: float) -> None:
-        self.launch, self.started_at = launch, now
+    def _start(self, child: Child, now: float) -> None:
+        self.launch, self.started_at = child.launch, now
+        if taken := child.ports_in_use():
+            self._back_off(f"lost port {taken[0]} to another program (`stocktake up` picks a new one)", now)
+            return
         try:
-            self.process = processes.start(self.home, self.name, launch)
+            self.process = processes.start(self.home, self.name, child.launch)
         except OSError as error:
             self._back_off(f"could not start: {error}", now)
         else:
