@@ -22,8 +22,8 @@ RISING = {
 def test_each_manager_has_its_own_order(manager):
     versions = RISING[manager].split()
 
-    assert sorted(versions[::-1], key=lambda version: sort_key(version, manager)) == versions
     for lower, higher in itertools.combinations(versions, 2):
+        assert sort_key(lower, manager) < sort_key(higher, manager)
         assert Range.parse(f"<{higher}").contains(lower, manager) is True
         assert Range.parse(f">={higher}").contains(lower, manager) is False
 

@@ -78,7 +78,7 @@ FORMS = {
             "documentDescribes": ["SPDXRef-image"],
             "packages": [
                 {"SPDXID": "SPDXRef-image", "name": "shop", "versionInfo": "1.2"},
-                {"name": "debian", "versionInfo": "12", "primaryPackagePurpose": "OPERATING-SYSTEM"},
+                {"name": "debian", "versionInfo": "12", "primaryPackagePurpose": "Operating_System "},
                 {
                     "name": "libssl3",
                     "supplier": "Organization: Société",

@@ -48,7 +48,7 @@ def _operating_system(document: Document) -> Item | None:
     found = document.operating_system
     if found is None and (distro := _DISTRO.fullmatch(document.distro)):
         found = operating_system(distro[1], distro[2])
-    return tidy_item(OPERATING_SYSTEM, found) if found and found["name"] else None
+    return tidy_item(OPERATING_SYSTEM, found) if found else None
 
 
 def _time(created: str) -> int:

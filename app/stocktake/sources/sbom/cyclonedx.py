@@ -91,12 +91,13 @@ def _add(document: Document, component: Component, number: int) -> None:
     purl = (component.purl or "").strip()
     package = purls.read(purl, version) if purl else None
     properties = {entry.name: entry.value for entry in component.properties or ()}
-    if component.type != "library" and not is_from_an_ecosystem(package):
-        if component.type == "operating-system":
+    stated_type = (component.type or "").strip().lower()
+    if stated_type != "library" and not is_from_an_ecosystem(package):
+        if stated_type == "operating-system":
             system = operating_system(_full_name(component), version)
             document.set_operating_system(system | _exact_fields(OPERATING_SYSTEM, properties))
             return
-        why = GROUPS if "aquasecurity:trivy:Class" in properties else _NOT_PACKAGES.get(component.type or "")
+        why = GROUPS if "aquasecurity:trivy:Class" in properties else _NOT_PACKAGES.get(stated_type)
         if why:
             document.skipped[why] += 1
             return

@@ -52,7 +52,9 @@ class Document:
             self.distro = purls.qualifiers(purl).distro
 
     def set_operating_system(self, found: Item) -> None:
-        if self.operating_system is None:
+        if not found["name"]:
+            self.skipped["operating systems without a name"] += 1
+        elif self.operating_system is None:
             self.operating_system = found
         elif (found["name"], found["version"]) != tuple(map(self.operating_system.get, ("name", "version"))):
             self.skipped["operating systems after a document's first"] += 1

@@ -101,7 +101,7 @@ def _add(document: Document, entry: Package, number: int, *, is_root: bool) -> N
     purl = _purl(entry)
     package = purls.read(purl, version) if purl else None
     if not is_from_an_ecosystem(package):
-        purpose = (entry.primary_package_purpose or "").replace("_", "-")
+        purpose = (entry.primary_package_purpose or "").strip().upper().replace("_", "-")
         # Before SPDX 2.3 gave packages a purpose, Trivy said it in the id.
         if purpose == "OPERATING-SYSTEM" or entry.id.startswith("SPDXRef-OperatingSystem-"):
             document.set_operating_system(operating_system(name, version))
