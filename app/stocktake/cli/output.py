@@ -69,3 +69,7 @@ def progress_bar() -> "Progress":
     return Progress(
         console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty(), redirect_stdout=False
     )
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

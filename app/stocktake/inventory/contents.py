@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stocktake.errors import RefusedError
 from stocktake.inventory.checks import first_breaches
 from stocktake.inventory.columns import Columns, from_json, from_protobuf
-from stocktake.inventory.entries import Entries, distinct_entries
+from stocktake.inventory.entries import Entries, distinct_entries, ranks
 from stocktake.inventory.kinds import KINDS, Kind, Type
 from stocktake.inventory.record import DELTA, Encoding, Record, violation
 from stocktake.inventory.wire import count_items
@@ -103,8 +103,9 @@ def _fold(kind: Kind, items: pa.Table, counts: NDArray[np.int64]) -> list[Conten
         entries, rows = distinct_entries(kind, items)
         order = np.argsort(owners << 32 | rows)
         rows, owners = rows[order].astype(np.int32), owners[order]
-        same_id = (np.diff(owners) == 0) & (np.diff(entries.id_ranks[rows]) == 0)
-        repeats = same_id & (np.diff(entries.variant_ranks[rows]) == 0) if same_id.any() else same_id
+        id_ranks, variant_ranks = ranks(entries.table)
+        same_id = (np.diff(owners) == 0) & (np.diff(id_ranks[rows]) == 0)
+        repeats = same_id & (np.diff(variant_ranks[rows]) == 0) if same_id.any() else same_id
         if not repeats.any():
             break
         items, owners = _collapse(items.take(order), owners, repeats)

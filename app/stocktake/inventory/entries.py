@@ -25,9 +25,6 @@ class Entries:
 
     kind: Kind
     table: pa.Table  # item_id, entry (a hash of the fields), variant and the kind's shared fields.
-    # Each is equal for two entries exactly when they share an id, or an id and a variant.
-    id_ranks: NDArray[np.int64]
-    variant_ranks: NDArray[np.int64]
 
 
 def item_id(kind: Kind, parts: Iterable[bytes]) -> bytes:
@@ -57,12 +54,22 @@ def distinct_entries(kind: Kind, items: pa.Table) -> tuple[Entries, NDArray[np.i
         .append_column("entry", pa.array(np.frombuffer(hashes, "<u8")))
         .append_column("variant", table.column(kind.variant) if kind.variant else pa.repeat("", len(keys)))
     )
+    table, places = sort_entries(table)
+    return Entries(kind, table), places[codes]
+
+
+def sort_entries(table: pa.Table) -> tuple[pa.Table, NDArray[np.int64]]:
+    """Sort by `item_id` and variant. Also return the new place of each row."""
     order = pc.sort_indices(table, [("item_id", "ascending"), ("variant", "ascending")]).to_numpy()
-    table = table.take(order).combine_chunks()
-    places = np.empty(len(keys), np.int64)
-    places[order] = np.arange(len(keys))
-    id_ranks = _ranks(table.column("item_id"))
-    return Entries(kind, table, id_ranks, id_ranks + _ranks(table.column("variant"))), places[codes]
+    places = np.empty(len(order), np.int64)
+    places[order] = np.arange(len(order))
+    return table.take(order).combine_chunks(), places
+
+
+def ranks(table: pa.Table) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Number sorted entries twice: equal where they share an id, and where they also share a variant."""
+    new_id = _differs_from_last(table.column("item_id"))
+    return np.cumsum(new_id), np.cumsum(new_id | _differs_from_last(table.column("variant")))
 
 
 def _item_ids(kind: Kind, names: list[str], keys: list[bytes]) -> list[bytes]:
@@ -82,9 +89,8 @@ def _as_bytes(column: pa.Array, of: Type) -> pa.Array:
     return column.view(pa.binary())
 
 
-def _ranks(column: pa.ChunkedArray) -> NDArray[np.int64]:
-    """Count up wherever a value differs from the one before."""
-    ranks = np.zeros(len(column), np.int64)
+def _differs_from_last(column: pa.ChunkedArray) -> NDArray[np.bool_]:
+    differs = np.zeros(len(column), np.bool_)
     if len(column) > 1:
-        ranks[1:] = np.cumsum(pc.not_equal(column[1:], column[:-1]).to_numpy())
-    return ranks
+        differs[1:] = pc.not_equal(column[1:], column[:-1]).to_numpy()
+    return differs

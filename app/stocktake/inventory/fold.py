@@ -35,6 +35,7 @@ class Accepted(Struct, gc=False):
     collected_at: int
     content: Content
     digest: int  # Of the asset, the kind and the items as sent.
+    size: int  # Of the items as sent.
     partition: int
     offset: int
     received_at: int
@@ -110,7 +111,14 @@ def _accept(
         return refusal.with_traceback(None)
     envelope, digest = structs.replace(record, items=b""), int.from_bytes(key[:8])
     return Accepted(
-        envelope, collected_at, content, digest, arrival.partition, arrival.offset, arrival.received_at
+        envelope,
+        collected_at,
+        content,
+        digest,
+        len(record.items),
+        arrival.partition,
+        arrival.offset,
+        arrival.received_at,
     )
 
 

@@ -31,8 +31,7 @@ def open_text(path: str | Path, *, errors: str = "strict") -> Iterator[TextIO]:
             is_utf16 = unzipped.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
             yield io.TextIOWrapper(unzipped, "utf-16" if is_utf16 else "utf-8-sig", errors)
         except UnicodeDecodeError as error:
-            raise InputError(
-                f"{display_name(path)}: is not {error.encoding.upper()} text ({error.reason}); save it as UTF-8"
-            ) from None
+            cause = f"is not {error.encoding.upper()} text ({error.reason}); save it as UTF-8"
+            raise InputError(f"{display_name(path)}: {cause}") from None
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise InputError(f"{display_name(path)}: is a damaged gzip file ({error})") from None

@@ -12,6 +12,7 @@ from stocktake.streams.broker import admin_client, reader
 from stocktake.streams.publisher import Outgoing, Publisher
 from stocktake.streams.sink import Message, Refusal
 from stocktake.streams.topics import Topic
+from stocktake.times import format_time
 
 QUARANTINES = {topics.INVENTORY: topics.INVENTORY_QUARANTINE, topics.BUNDLES: topics.BUNDLE_QUARANTINE}
 
@@ -44,9 +45,22 @@ class Entry:
     def id(self) -> str:
         return f"{self.partition}:{self.offset}"
 
+    def as_row(self) -> dict[str, Any]:
+        return {
+            "topic": self.topic.name,
+            "partition": self.partition,
+            "offset": self.offset,
+            "received_at": format_time(self.received_at),
+            "tenant_id": self.tenant_id,
+            "agent_id": self.agent_id,
+            "reason": self.reason,
+            "detail": self.detail,
+            "size": self.size,
+        }
+
 
 def arrival_time(appended_ms: int, headers: Sequence[tuple[str, bytes | None]]) -> int:
-    """The time to judge a message by. A header can only bring it forward, so it cannot excuse a future date."""
+    """The time to judge a message by. A header can only make it earlier, so excuses no future date."""
     appended_at = appended_ms * 10**6
     for name, value in headers:
         if name == _JUDGED_AT and value and value.isdigit() and len(value) < 20:
@@ -72,7 +86,7 @@ def copy_of(source: Topic, refusal: Refusal) -> Outgoing:
 
 
 async def read_entries(url: str, source: Topic) -> list[Entry]:
-    """Return what is still refused, oldest first. Only headers are kept, so memory does not grow with size."""
+    """Return what is still refused, oldest first, without the messages' bytes."""
     latest: dict[tuple[int, int, int], Entry] = {}
     redriven = set()
     async for record in _read_to_end(url, QUARANTINES[source]):
@@ -90,7 +104,7 @@ async def read_entries(url: str, source: Topic) -> list[Entry]:
 
 
 async def redrive(url: str, entries: Sequence[Entry], *, now: bool, on_sent: Callable[[], None]) -> None:
-    """Offer entries to their topic again, in order. One that is refused again comes back as the same entry."""
+    """Offer entries to their topic again, in order. One refused again comes back as the same entry."""
     async with reader(url) as consumer, Publisher(url) as publisher:
         for entry in entries:
             quarantine = QUARANTINES[entry.topic]

@@ -1,0 +1,37 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from stocktake.cli.options import with_settings
+from stocktake.cli.output import say
+
+if TYPE_CHECKING:
+    from stocktake.settings import Settings
+
+
+@click.command()
+@with_settings
+def migrate(settings: "Settings") -> None:
+    """Create or update the topics and tables.
+
+    It is safe to run twice, or from two machines at once. If only some servers are named, it sets up those.
+    """
+    import asyncio
+
+    from stocktake.settings import SERVERS
+    from stocktake.stores import postgres
+    from stocktake.stores.clickhouse import schema
+    from stocktake.streams.topics import create_topics
+
+    steps = {
+        "broker": create_topics,
+        "clickhouse": lambda url: asyncio.to_thread(schema.migrate, url),
+        "postgres": postgres.migrate,
+    }
+    urls = {server: settings.url(server) for server in settings.named or SERVERS}
+
+    async def migrate_all() -> None:
+        await asyncio.gather(*(steps[server](url) for server, url in urls.items()))
+
+    asyncio.run(migrate_all())
+    say(f"Up to date: {', '.join(urls)}.")

@@ -1,0 +1,92 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from stocktake.cli.options import Command, format_option, tenant_filter, with_settings
+from stocktake.cli.output import counted, print_listing, progress_bar, say
+
+if TYPE_CHECKING:
+    from stocktake.settings import Settings
+    from stocktake.streams.quarantine import Entry
+
+_COLUMNS = (
+    "topic",
+    "partition",
+    "offset",
+    "received_at",
+    "tenant_id",
+    "agent_id",
+    "reason",
+    "detail",
+    "size",
+)
+
+
+@click.group()
+def quarantine() -> None:
+    """List what the workers refused, and offer it again."""
+
+
+def _with_filters(command: Command) -> Command:
+    options = [
+        click.option("--topic", type=click.Choice(["inventory", "bundles"]), help="Default: both."),
+        tenant_filter,
+        click.option("--agent", help="Only what this agent sent."),
+        click.option("--reason", help="Only this reason."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@quarantine.command("list")
+@_with_filters
+@format_option
+@with_settings
+def list_entries(settings: "Settings", form: str, **filters: str | None) -> None:
+    """List refused records and bundles, oldest first."""
+    rows = [entry.as_row() for entry in _entries(settings, **filters)]
+    print_listing(rows, _COLUMNS, form, table_columns=_COLUMNS[:-1])
+    if not rows:
+        say("Nothing is in quarantine.")
+
+
+@quarantine.command()
+@_with_filters
+@click.option(
+    "--now", is_flag=True, help="Judge records by the present time, not by when they first arrived."
+)
+@with_settings
+def redrive(settings: "Settings", now: bool, **filters: str | None) -> None:
+    """Offer refused records and bundles to the workers again.
+
+    What is refused again returns to the list as the same entry.
+    """
+    import asyncio
+
+    from stocktake.streams import quarantine
+
+    entries = _entries(settings, **filters)
+    with progress_bar() as bar:
+        task = bar.add_task("Redriving", total=len(entries))
+        asyncio.run(quarantine.redrive(settings.broker, entries, now=now, on_sent=lambda: bar.advance(task)))
+    say(f"Offered {counted(len(entries), 'message')} again.")
+
+
+def _entries(
+    settings: "Settings", topic: str | None, tenant: str | None, agent: str | None, reason: str | None
+) -> list["Entry"]:
+    import asyncio
+
+    from stocktake.streams.quarantine import read_entries
+    from stocktake.streams.topics import BUNDLES, INVENTORY
+
+    return [
+        entry
+        for name, source in (("inventory", INVENTORY), ("bundles", BUNDLES))
+        if topic in (None, name)
+        for entry in asyncio.run(read_entries(settings.broker, source))
+        if tenant in (None, entry.tenant_id)
+        and agent in (None, entry.agent_id)
+        and reason in (None, entry.reason)
+    ]

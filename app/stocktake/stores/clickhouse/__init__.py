@@ -1,0 +1,1 @@
+"""The inventory tables in ClickHouse."""

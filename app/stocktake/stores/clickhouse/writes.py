@@ -1,0 +1,117 @@
+"""The one path by which records reach the tables."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from stocktake.inventory.fold import Accepted, newest_of_each_content
+from stocktake.inventory.kinds import KINDS
+from stocktake.inventory.record import MODES, SNAPSHOT, Reception
+from stocktake.inventory.rows import blocks, month_of
+from stocktake.stores.clickhouse.connection import ClickHouse
+from stocktake.stores.clickhouse.schema import Generation
+
+_NO_RECEPTION = Reception()
+_MAX_STAMP_LENGTH = 256  # The stamp has no limit on the wire.
+
+_RECORD_COLUMNS: dict[str, Callable[[Accepted], Any]] = {
+    "tenant_id": lambda each: each.record.origin.tenant_id,
+    "agent_id": lambda each: each.record.origin.agent_id,
+    "kind": lambda each: KINDS[each.record.kind].number,
+    "collected_at": lambda each: each.collected_at,
+    "position": lambda each: each.position,
+    "mode": lambda each: MODES.index(each.record.mode) + 1,
+    "record_id": lambda each: each.record.record_id,
+    "items": lambda each: each.content.listed,
+    "digest": lambda each: each.digest,
+    "month": month_of,
+    "partition": lambda each: each.partition,
+    "offset": lambda each: each.offset,
+    "received_at": lambda each: each.received_at,
+    "hostname": lambda each: each.record.origin.host.hostname,
+    "ip": lambda each: each.record.origin.host.ip,
+    "os": lambda each: each.record.origin.host.os,
+    "architecture": lambda each: each.record.origin.host.architecture,
+    "collector": lambda each: each.record.collection.collector,
+    "source": lambda each: each.record.collection.source,
+    "sequence": lambda each: each.record.collection.sequence,
+    "gateway": lambda each: (each.record.reception or _NO_RECEPTION).gateway[:_MAX_STAMP_LENGTH],
+    "batch_id": lambda each: (each.record.reception or _NO_RECEPTION).batch_id[:_MAX_STAMP_LENGTH],
+}
+_UNSIGNED = {"position", "digest", "sequence"}
+_SCAN_COLUMNS = (
+    "tenant_id",
+    "agent_id",
+    "kind",
+    "position",
+    "record_id",
+    "items",
+    "received_at",
+    "hostname",
+    "collector",
+)
+
+
+def write(
+    store: ClickHouse, target: Generation, accepted: Sequence[Accepted], positions: Mapping[int, int]
+) -> None:
+    """Store records and then how far they reach. Stopping anywhere, or repeating any of it, is harmless."""
+    if accepted:
+        for block in blocks(_new_to_history(store, target, accepted)):
+            store.insert(target.sql("catalog${g}"), block.catalog())
+            store.insert(target.sql("holdings${g}"), block.holdings())
+        for block in blocks(newest_of_each_content(accepted)):
+            store.insert(target.sql("asset_inventory${g}"), block.items())
+        _write_records_and_scans(store, target, accepted)
+    if positions:
+        progress = {"partition": pa.array(list(positions)), "next_offset": pa.array(list(positions.values()))}
+        store.insert(target.sql("progress${g}"), progress)
+
+
+def forget_position(store: ClickHouse, target: Generation, partition: int) -> None:
+    statement = "ALTER TABLE progress${g} DELETE WHERE partition = %(partition)s SETTINGS mutations_sync = 1"
+    store.query(target.sql(statement), {"partition": partition})
+
+
+def _new_to_history(store: ClickHouse, target: Generation, accepted: Sequence[Accepted]) -> list[Accepted]:
+    """Ask the store each time. A cache would be wrong after a restore."""
+    wanted = {
+        (each.digest, month_of(each)): each
+        for each in accepted
+        if each.content.entries.kind.has_history and each.content.listed
+    }
+    if not wanted:
+        return []
+    stored = store.query(
+        target.sql("""SELECT DISTINCT digest, toUInt16(month) FROM asset_inventory_records${g}
+        WHERE month IN %(months)s AND (tenant_id, kind, agent_id) IN asked"""),
+        {"months": tuple({month for _, month in wanted})},
+        external_tables=[
+            {
+                "name": "asked",
+                "structure": [("tenant_id", "String"), ("kind", "String"), ("agent_id", "String")],
+                "data": list(
+                    {
+                        (record.origin.tenant_id, record.kind, record.origin.agent_id)
+                        for record in (each.record for each in wanted.values())
+                    }
+                ),
+            }
+        ],
+    )
+    return [wanted[key] for key in wanted.keys() - stored]
+
+
+def _write_records_and_scans(store: ClickHouse, target: Generation, accepted: Sequence[Accepted]) -> None:
+    records = {
+        name: pa.array(list(map(value, accepted)), pa.uint64() if name in _UNSIGNED else None)
+        for name, value in _RECORD_COLUMNS.items()
+    }
+    store.insert(target.sql("asset_inventory_records${g}"), records)
+    if snapshots := [place for place, each in enumerate(accepted) if each.record.mode == SNAPSHOT]:
+        scans = {name: records[name] for name in _SCAN_COLUMNS} | {"scanned_at": records["collected_at"]}
+        places = pa.array(snapshots)
+        store.insert(
+            target.sql("asset_inventory_scans${g}"), {name: scans[name].take(places) for name in scans}
+        )

@@ -1,0 +1,151 @@
+"""The order in which a worker does things: quarantine, write, and only then commit."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential_jitter
+
+from stocktake.errors import UnavailableError
+from stocktake.streams.consumer import Bounds, Poll, RunConsumer
+from stocktake.streams.publisher import Publisher
+from stocktake.streams.quarantine import copy_of
+from stocktake.streams.sink import Positions, Refusal, RestartError, Sink
+from stocktake.streams.worker_status import WorkerStatus
+
+T = TypeVar("T")
+
+_MIN_WRITE_INTERVAL = 0.2  # Seconds. A steady trickle must not make more parts than a store can merge.
+_MAX_BATCH_AGE = 5.0
+_IDLE_CHECK_INTERVAL = 2.0
+
+
+@dataclass
+class _Batch(Generic[T]):
+    accepted: list[T] = field(default_factory=list)
+    positions: dict[int, int] = field(default_factory=dict)
+    fullness: float = 0
+    opened_at: float = field(default_factory=time.monotonic)
+
+
+class Pipeline(Generic[T]):
+    """Fills one batch while the one before it is written."""
+
+    def __init__(self, sink: Sink[T], publisher: Publisher, status: WorkerStatus) -> None:
+        self._sink = sink
+        self._publisher = publisher
+        self._status = status
+        self._batch: _Batch[T] = _Batch()
+        self._changed = asyncio.Condition()
+        # For each partition, the offset below which all is in a batch, and below which all is in the store.
+        self._taken: dict[int, int] = {}
+        self._durable = status.positions
+        self._uncommitted: dict[int, int] = {}
+
+    async def choose_starts(self, bounds: Mapping[int, Bounds]) -> Positions:
+        """Start from the store's position or the group's commit, whichever is behind."""
+        held = await retrying(self._status, self._checked_positions)
+        for partition, known in bounds.items():
+            if self._taken.get(partition, 0) > known.end:
+                raise RestartError(f"partition {partition} has lost messages that were read from it")
+            start = min(held.get(partition, 0), known.committed)
+            if held.get(partition, 0) > known.end:
+                await retrying(self._status, self._sink.forget, partition)
+                start = 0
+            self._durable[partition] = max(start, self._durable.get(partition, 0))
+            if (start := max(start, self._taken.get(partition, 0))) < known.first:
+                self._status.note_gap(partition, start, known.first)
+            self._taken[partition] = max(start, known.first)
+        return self._taken
+
+    async def take(self, poll: Poll) -> None:
+        for partition, (start, _) in poll.spans.items():
+            if start > self._taken[partition]:
+                raise RestartError(f"messages of partition {partition} were dropped on their way here")
+        prepared = await asyncio.to_thread(self._sink.prepare, poll.messages)
+        await self._quarantine(prepared.refused)
+        async with self._changed:
+            if not self._batch.positions:
+                self._batch.opened_at = time.monotonic()
+            self._batch.accepted += prepared.accepted
+            self._batch.fullness += prepared.fullness
+            for partition, (_, end) in poll.spans.items():
+                self._batch.positions[partition] = self._taken[partition] = max(end, self._taken[partition])
+            poll.messages.clear()  # Faust holds on to its last event.
+            self._changed.notify_all()
+            await self._changed.wait_for(lambda: self._batch.fullness < 1)
+
+    async def write_forever(self, consumer: RunConsumer) -> None:
+        while True:
+            batch = await self._next_batch(consumer)
+            started = time.monotonic()
+            await retrying(self._status, self._write, batch)
+            self._durable |= batch.positions
+            self._status.note_stored(len(batch.accepted))
+            consumer.raise_group_errors()
+            await self._commit(consumer, batch.positions)
+            if batch.fullness < 1:
+                await asyncio.sleep(started + _MIN_WRITE_INTERVAL - time.monotonic())
+
+    async def _next_batch(self, consumer: RunConsumer) -> _Batch[T]:
+        """Wait until a write is due. With nothing to write, return an empty batch now and then."""
+
+        def is_due() -> bool:
+            if not self._batch.positions:
+                return False
+            is_level = all(self._taken.get(partition, 0) >= end for partition, end in consumer.ends().items())
+            is_old = time.monotonic() - self._batch.opened_at > _MAX_BATCH_AGE
+            return is_level or is_old or self._batch.fullness >= 1
+
+        async with self._changed:
+            while not is_due():
+                try:
+                    async with asyncio.timeout(_IDLE_CHECK_INTERVAL):
+                        await self._changed.wait()
+                except TimeoutError:
+                    break
+            batch, self._batch = self._batch, _Batch()
+            self._changed.notify_all()
+        return batch
+
+    async def _write(self, batch: _Batch[T]) -> None:
+        await self._checked_positions()
+        if batch.positions:
+            await self._sink.write(batch.accepted, batch.positions, self._quarantine)
+
+    async def _checked_positions(self) -> Positions:
+        """A store that went back (a restored backup) must be refilled before its position moves on."""
+        expected = dict(self._durable)
+        held = await self._sink.positions()
+        for partition, offset in expected.items():
+            if held.get(partition, 0) < offset:
+                raise RestartError(f"the store no longer holds partition {partition} up to {offset}")
+        return held
+
+    async def _commit(self, consumer: RunConsumer, written: Positions) -> None:
+        self._uncommitted |= written
+        if await consumer.commit_positions(self._uncommitted):
+            self._uncommitted.clear()
+
+    async def _quarantine(self, refusals: Sequence[Refusal]) -> None:
+        if refusals:
+            copies = [copy_of(self._sink.topic, refusal) for refusal in refusals]
+            await retrying(self._status, self._publisher.publish, self._sink.quarantine_topic, copies)
+            self._status.note_refused(refusals)
+
+
+async def retrying(status: WorkerStatus, attempt: Callable[..., Awaitable[T]], *arguments: object) -> T:
+    """Wait out an outage, however long, showing it meanwhile."""
+    waiter = object()
+
+    def note(state: RetryCallState) -> None:
+        status.note_outage(waiter, str(state.outcome and state.outcome.exception()))
+
+    backoff = wait_exponential_jitter(0.2, 5, jitter=0.2)
+    retry = AsyncRetrying(retry=retry_if_exception_type(UnavailableError), wait=backoff, before_sleep=note)
+    try:
+        return await retry(attempt, *arguments)
+    finally:
+        status.note_recovery(waiter)

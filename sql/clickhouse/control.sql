@@ -1,0 +1,16 @@
+-- What all generations share. A generation is one whole set of tables, told apart by a suffix such as _g1.
+
+-- Workers write the greatest number marked 'written', and readers read the greatest marked 'read'.
+CREATE TABLE IF NOT EXISTS generations (
+    number UInt32,
+    mark LowCardinality(String)
+) ENGINE = ReplacingMergeTree ORDER BY (number, mark)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+CREATE TABLE IF NOT EXISTS migrations (
+    generation UInt32,
+    version UInt32,
+    -- Each 'table.column type' as the migration left it, which workers check at start.
+    columns Array(String)
+) ENGINE = ReplacingMergeTree ORDER BY (generation, version)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
