@@ -100,9 +100,9 @@ def _stored_form(kind: Kind, items: pa.Table) -> pa.Table:
 def _fold(kind: Kind, items: pa.Table, counts: NDArray[np.int64]) -> list[Content]:
     owners = np.repeat(np.arange(len(counts)), counts)
     while True:
-        entries, rows = distinct_entries(kind, items)
-        order = np.argsort(owners << 32 | rows)
-        rows, owners = rows[order].astype(np.int32), owners[order]
+        entries, places = distinct_entries(kind, items)
+        order = np.argsort(owners << 32 | places)
+        rows, owners = places[order].astype(np.int32), owners[order]
         id_ranks, variant_ranks = ranks(entries.table)
         same_id = (np.diff(owners) == 0) & (np.diff(id_ranks[rows]) == 0)
         repeats = same_id & (np.diff(variant_ranks[rows]) == 0) if same_id.any() else same_id

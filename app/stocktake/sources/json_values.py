@@ -86,7 +86,7 @@ class _Reader:
                     return self._skip_value(), f"is not valid JSON: {cause[0].lower()}{cause[1:]} at {place}"
 
     def _skip_value(self) -> str:
-        """Move to the next line that opens an object no deeper than this one. Return the start of what it passed."""
+        """Skip to the next line that opens an object no deeper than this one. Return how it began."""
         opening = re.compile(rf"\n[ \t]{{0,{self._indent}}}(?=\{{)")
         passed = ""
         while not (found := opening.search(self._buffer, self._at)):

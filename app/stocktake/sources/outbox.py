@@ -37,7 +37,7 @@ class Parcel:
 
 class Outbox:
     def __init__(self, *, agent: str | None, tenant: str | None, only_agent: str | None = None) -> None:
-        """`agent` and `tenant` fill in what a record lacks. A record of another than `only_agent` is refused."""
+        """`agent` and `tenant` fill in what a record lacks. With `only_agent`, others are refused."""
         self._agent = only_agent or agent or ""
         self._tenant = tenant or DEFAULT_TENANT
         self._only_agent = only_agent

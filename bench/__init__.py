@@ -1,0 +1,1 @@
+"""Benchmarks: each races an alternative in one run. `make bench` runs them all."""
