@@ -1,0 +1,11 @@
+"""osquery's result logs, in snapshot, batch and event form."""
+
+from pathlib import Path
+
+from stocktake.sources.osquery.converter import convert
+from stocktake.sources.osquery.live import follow
+from stocktake.sources.osquery.runs import recognises
+
+PACK = Path(__file__).with_name("pack.json")
+
+__all__ = ["PACK", "convert", "follow", "recognises"]
