@@ -15,13 +15,15 @@ import asyncpg
 import psutil
 import pytest
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin import NewTopic
 from clickhouse_driver import Client, errors
 
-from stocktake.local import describe
+from stocktake.local import clickhouse, describe
+from stocktake.local.home import free_port
 from stocktake.settings import SERVERS
+from stocktake.streams.broker import admin_client, connection_options
 from tests.support import wait_until
-from tests.support.stack import Stack
+from tests.support.stack import Stack, serving
 
 LARGE = 17 << 20
 
@@ -40,16 +42,6 @@ def local(module_stack):
     return module_stack
 
 
-def kafka_login(stack):
-    url = urlsplit(stack.broker)
-    return {
-        "bootstrap_servers": f"{url.hostname}:{url.port}",
-        "security_protocol": "SASL_PLAINTEXT",
-        "sasl_plain_username": url.username,
-        "sasl_plain_password": url.password,
-    }
-
-
 def in_postgres(url, statement):
     async def ask():
         connection = await asyncpg.connect(url)
@@ -65,26 +57,28 @@ def write_everywhere(stack, message=b"kept"):
     name = f"kept_{uuid.uuid4().hex}"
 
     async def produce():
-        async with AIOKafkaAdminClient(**kafka_login(stack)) as admin:
+        login = connection_options(stack.broker)
+        async with admin_client(stack.broker) as admin:
             await admin.create_topics([NewTopic(name, 1, 1, topic_configs={"max.message.bytes": "18000000"})])
-        async with AIOKafkaProducer(max_request_size=2 * LARGE, acks="all", **kafka_login(stack)) as producer:
+        async with AIOKafkaProducer(max_request_size=2 * LARGE, acks="all", **login) as producer:
             await producer.send_and_wait(name, message)
 
     asyncio.run(produce())
-    with Client.from_url(stack.clickhouse) as clickhouse:
-        clickhouse.execute(f"CREATE TABLE {name} ENGINE = MergeTree ORDER BY () AS SELECT 7 AS n")
+    with Client.from_url(stack.clickhouse) as client:
+        client.execute(f"CREATE TABLE {name} ENGINE = MergeTree ORDER BY () AS SELECT 7 AS n")
     in_postgres(stack.postgres, f"CREATE TABLE {name} AS SELECT 7 AS n")
     return name
 
 
 def assert_kept(stack, name, message=b"kept"):
     async def consume():
-        async with AIOKafkaConsumer(name, auto_offset_reset="earliest", **kafka_login(stack)) as consumer:
+        login = connection_options(stack.broker)
+        async with AIOKafkaConsumer(name, auto_offset_reset="earliest", **login) as consumer:
             return (await asyncio.wait_for(consumer.getone(), 120)).value
 
     assert asyncio.run(consume()) == message
-    with Client.from_url(stack.clickhouse) as clickhouse:
-        assert clickhouse.execute(f"SELECT n FROM {name}") == [(7,)]
+    with Client.from_url(stack.clickhouse) as client:
+        assert client.execute(f"SELECT n FROM {name}") == [(7,)]
     assert in_postgres(stack.postgres, f"SELECT n FROM {name}") == 7
 
 
@@ -117,8 +111,8 @@ def test_env_prints_exports_that_a_shell_reads(local):
 def test_servers_refuse_strangers_and_keep_their_passwords_private(local):
     with pytest.raises(asyncpg.InvalidPasswordError):
         in_postgres(local.postgres.replace("@", "x@"), "SELECT 1")
-    with pytest.raises(errors.ServerException, match="Not enough privileges"):
-        Client("127.0.0.1", urlsplit(local.clickhouse).port).execute("CREATE DATABASE stranger")
+    with pytest.raises(errors.ServerException, match="Too many simultaneous"):
+        Client("127.0.0.1", urlsplit(local.clickhouse).port).execute("SELECT 1")
 
     visible = [" ".join(psutil.Process(pid).cmdline()) for pid in pids(local).values()]
     visible += [log.read_text() for log in (local.home / "logs").iterdir()]
@@ -247,3 +241,16 @@ def test_a_home_that_never_had_a_stack(tmp_path):
     assert "stocktake up" in done.stderr
     assert describe(nothing.home) == []
     assert not nothing.home.exists()
+
+
+def test_one_more_clickhouse_takes_extra_settings_and_logs_its_errors(tmp_path):
+    child = clickhouse.prepare(tmp_path, free_port(), "secret", "<macros><shard>2</shard></macros>")
+
+    with serving(child, tmp_path), Client("127.0.0.1", child.port, "", "stocktake", "secret") as client:
+        assert client.execute("SELECT getMacro('shard')") == [("2",)]
+        with pytest.raises(errors.ServerException):
+            client.execute("SELECT no_such_column")
+        log = tmp_path / "logs/clickhouse.log"
+        wait_until(lambda: "no_such_column" in log.read_text())
+
+    assert "<Trace>" not in log.read_text()

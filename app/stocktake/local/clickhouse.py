@@ -22,6 +22,7 @@ _CONFIG = """\
   <tcp_port>{port}</tcp_port>
   <users_config>users.xml</users_config>
   <timezone>UTC</timezone>
+  <logger><console>1</console></logger>
   <log-level>warning</log-level>
   <max_server_memory_usage_to_ram_ratio>0.6</max_server_memory_usage_to_ram_ratio>
   <mark_cache_size>268435456</mark_cache_size>
@@ -38,14 +39,22 @@ _CONFIG = """\
 </clickhouse>
 """
 
-# The engine runs its own query as `default`, which can have no password, so it may do nothing else.
+# The engine runs its own query as `default`, which can have no password. So that user may only
+# open the port, and run one query at a time, which the endless one always is.
 _USERS = """\
 <clickhouse>
-  <profiles><default/></profiles>
+  <profiles>
+    <default/>
+    <serving>
+      <max_concurrent_queries_for_user>1</max_concurrent_queries_for_user>
+      <constraints><max_concurrent_queries_for_user><const/></max_concurrent_queries_for_user></constraints>
+    </serving>
+  </profiles>
   <quotas><default/></quotas>
   <users>
     <default>
       <password/>
+      <profile>serving</profile>
       <networks><ip>{host}</ip></networks>
       <grants><query>GRANT SYSTEM LISTEN ON *.*</query></grants>
     </default>
