@@ -226,6 +226,7 @@ def test_a_document_without_packages_never_becomes_an_empty_snapshot(converted):
         (FORMS["spdx-tags"].replace("</text>", ""), "never closed"),
         (FORMS["spdx-tags"] * 2, "more than one"),
         (FORMS["spdx-tags"].encode("cp1252"), "save it as UTF-8"),
+        (FORMS["cyclonedx-xml"].encode("cp1252"), "line 9 is not UTF-8"),
         (" \n", "is empty"),
         ('{"name": "something else"}', "is not CycloneDX"),
     ],

@@ -8,16 +8,42 @@ from stocktake.cli.options import TIME
 from stocktake.cli.output import say
 
 
+def _print_pack(context: click.Context, _: click.Parameter, is_asked: bool) -> None:
+    if is_asked:
+        from stocktake.sources.osquery import PACK
+
+        click.echo(PACK.read_bytes(), nl=False)
+        context.exit()
+
+
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--agent", help="The asset's id. Default: made from what each file describes.")
 @click.option("--tenant", help="Default: default, or a bundle's own.")
 @click.option("--collected-at", type=TIME, help="Date the records so, such as now. Default: the file's time.")
+@click.option("--follow", is_flag=True, help="Keep reading live osquery logs, across rotation.")
+@click.option(
+    "--command-lines", is_flag=True, help="Include processes' command lines, which may hold secrets."
+)
+@click.option(
+    "--osquery-pack",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_pack,
+    help="Print a query pack for osquery, and exit.",
+)
 @click.option(
     "--home", metavar="DIR", envvar="STOCKTAKE_HOME", show_envvar=True, help="Where osquery state is kept."
 )
 def convert(
-    files: tuple[str, ...], agent: str | None, tenant: str | None, collected_at: int | None, home: str | None
+    files: tuple[str, ...],
+    agent: str | None,
+    tenant: str | None,
+    collected_at: int | None,
+    follow: bool,
+    command_lines: bool,
+    home: str | None,
 ) -> None:
     """Turn SBOMs, osquery logs and sync bundles into records.
 
@@ -35,12 +61,19 @@ def convert(
     from stocktake.sources import convert as converter
     from stocktake.sources.conversion import Options, Report
 
-    options = Options(Path(home).expanduser() if home else default_home(), tenant, agent, collected_at)
+    if follow and (others := [path for path in files if path == "-" or not Path(path).is_file()]):
+        raise click.UsageError(f"--follow needs log files that exist, and {others[0]!r} is not one")
+    state_home = Path(home).expanduser() if home else default_home()
+    options = Options(state_home, tenant, agent, collected_at, command_lines)
     check_origin(Origin(options.tenant_id, "any" if agent is None else agent))
     report = Report(say)
-    for record in converter.convert(files, options, report):
-        sys.stdout.buffer.write(json_form.encode(record) + b"\n")
-        sys.stdout.buffer.flush()
+    try:
+        for record in (converter.follow if follow else converter.convert)(files, options, report):
+            sys.stdout.buffer.write(json_form.encode(record) + b"\n")
+            sys.stdout.buffer.flush()  # Before the converter saves its state and goes on.
+    except KeyboardInterrupt:
+        if not follow:
+            raise
     for line in report.summary():
         say(line)
     if report.dropped:

@@ -25,6 +25,7 @@ class Options:
     tenant: str | None = None
     agent: str | None = None
     collected_at: int | None = None
+    command_lines: bool = False  # They often hold passwords.
 
     @property
     def tenant_id(self) -> str:

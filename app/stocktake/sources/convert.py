@@ -6,8 +6,12 @@ loses, and raises `InputError` if the whole file is of no use. To plug one in, a
 head to `_convert_file` or, for a JSON document, the key that marks it to `_Marks`.
 """
 
+import io
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
@@ -16,13 +20,14 @@ from msgspec import Raw, Struct
 
 from stocktake.errors import InputError
 from stocktake.inventory.record import Record
-from stocktake.sources import bundles, sbom
+from stocktake.sources import bundles, osquery, sbom
 from stocktake.sources.conversion import Options, Report
 from stocktake.sources.files import STANDARD_INPUT, display_name, open_text
 from stocktake.sources.sbom import cyclonedx, cyclonedx_xml, spdx, spdx_tags
 
 MAX_DOCUMENT_CHARACTERS = 256 << 20
 _HEAD_CHARACTERS = 64 << 10
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _UNKNOWN = "is not CycloneDX (JSON, XML), SPDX 2 (JSON, tag-value), an osquery result log or a sync bundle"
 
 
@@ -41,12 +46,26 @@ def convert(paths: Iterable[str], options: Options, report: Report) -> Iterator[
     for path in _files(paths, report):
         name = display_name(path)
         try:
-            with open_text(path) as stream:
+            # A stray byte refuses a document, but must not cost a log its other lines.
+            with open_text(path, errors="surrogateescape") as stream:
                 yield from _convert_file(stream, name, options, report)
         except InputError as error:
             report.drop(name, str(error).removeprefix(f"{name}: "))
         except OSError as error:
             report.drop(name, error.strerror or error)
+
+
+def follow(paths: Sequence[str], options: Options, report: Report) -> Iterator[Record]:
+    """Yield the records of live osquery logs for ever."""
+    for path in paths:
+        with open_text(path, errors="replace") as stream:
+            head = stream.read(_HEAD_CHARACTERS)
+        with Path(path).open("rb") as file:
+            is_plain = file.read(1) not in (b"\x1f", b"\xfe", b"\xff")  # Neither gzip nor UTF-16.
+        if not is_plain or (head.strip() and not osquery.recognises(head)):
+            raise InputError(f"{path}: --follow reads only result logs as osquery writes them")
+    lines = osquery.follow(*paths)
+    return osquery.convert(lines, ", ".join(paths), options, report, command_lines=options.command_lines)
 
 
 def _files(paths: Iterable[str], report: Report) -> Iterator[str]:
@@ -82,9 +101,12 @@ def _convert_file(stream: TextIO, name: str, options: Options, report: Report) -
     start = head.lstrip()
     if not start:
         raise InputError("is empty")
+    if osquery.recognises(head):
+        lines = _lines(head, stream, name, report)
+        return osquery.convert(lines, name, options, report, command_lines=options.command_lines)
     if start.startswith("{"):
         return _convert_json(_whole(head, stream).encode(), name, options, report)
-    if start.startswith("<") and cyclonedx_xml.recognises(start):
+    if start.startswith("<") and cyclonedx_xml.recognises(_STRAY_BYTE.sub("?", start)):
         return sbom.convert(cyclonedx_xml.read(_whole(start, stream)), name, options, report)
     if spdx_tags.recognises(start):
         return sbom.convert(spdx_tags.read(_whole(start, stream)), name, options, report)
@@ -95,7 +117,24 @@ def _whole(head: str, stream: TextIO) -> str:
     text = head + stream.read(MAX_DOCUMENT_CHARACTERS + 1 - len(head))
     if len(text) > MAX_DOCUMENT_CHARACTERS:
         raise InputError(f"is over the limit of {MAX_DOCUMENT_CHARACTERS >> 20} MiB for one document")
+    if not text.isascii() and (stray := _STRAY_BYTE.search(text)):
+        line = text.count("\n", 0, stray.start()) + 1
+        raise InputError(f"line {line} is not UTF-8 text; save it as UTF-8")
     return text
+
+
+def _lines(head: str, stream: TextIO, name: str, report: Report) -> Iterator[str]:
+    read_line = partial(stream.readline, MAX_DOCUMENT_CHARACTERS)
+    is_told = False
+    for number, line in enumerate(chain(io.StringIO(head + read_line()), iter(read_line, "")), 1):
+        if not line.isascii() and _STRAY_BYTE.search(line):
+            line = line.encode(errors="surrogateescape").decode(errors="replace")
+            if not is_told:
+                report.warn(
+                    f"{name}: line {number} is the first with bytes that are not UTF-8; each is U+FFFD"
+                )
+                is_told = True
+        yield line
 
 
 def _convert_json(text: bytes, name: str, options: Options, report: Report) -> Iterable[Record]:

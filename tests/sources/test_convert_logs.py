@@ -1,0 +1,79 @@
+"""How `convert` hands logs to the osquery converter, whose own rules are tested apart."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.sources.converting import run
+
+STARTED = int(time.time()) - 3600
+
+
+def snapshot(host, *names, at=STARTED):
+    columns = {"version": "1", "arch": "all", "source": "", "revision": "", "status": "install ok installed"}
+    rows = [{"name": name, **columns} for name in names]
+    line = {"snapshot": rows, "action": "snapshot", "name": "debs", "hostIdentifier": host, "unixTime": at}
+    return json.dumps(line, ensure_ascii=False) + "\n"
+
+
+def names(items):
+    return sorted(item["name"] for item in items)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_first_line_longer_than_the_head_is_read_whole(tmp_path, encoding):
+    many = [f"é{number:04}" for number in range(2000)]
+    (tmp_path / "log").write_text(snapshot("a", *many) + snapshot("b", "z"), encoding)
+
+    result = run(tmp_path / "log", "--home", tmp_path)
+
+    assert (result.exit_code, result.agents) == (0, {"osquery-a", "osquery-b"})
+    assert names(result.items()) == ["z", *many]
+
+
+def test_a_log_cut_inside_a_character_keeps_its_other_lines(tmp_path):
+    cut = snapshot("b", "é").encode().partition(b"\xa9")[0]
+    (tmp_path / "log").write_bytes(snapshot("a", "curl").encode() + cut)
+
+    result = run(tmp_path / "log", "--home", tmp_path)
+
+    assert (result.exit_code, names(result.items())) == (1, ["curl"])
+    assert "line 2 is cut short" in result.messages
+
+
+def test_follow_prints_records_as_the_log_grows_and_sums_up_when_stopped(tmp_path):
+    log = tmp_path / "log"
+    log.write_text(snapshot("a", "curl"))
+    command = [sys.executable, "-m", "stocktake", "convert", "--follow", "--home", tmp_path, log]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background shell ignores it.
+    ) as process:
+        try:
+            first = json.loads(process.stdout.readline())
+            log.rename(tmp_path / "log.1")
+            log.write_text(snapshot("a", "wget", at=STARTED + 60))
+            second = json.loads(process.stdout.readline())
+        finally:
+            process.send_signal(signal.SIGINT)
+        _, messages = process.communicate()
+
+    assert (names(first["items"]), names(second["items"])) == (["curl"], ["wget"])
+    assert process.returncode == 0
+    assert b"Converted: " in messages
+
+
+def test_follow_refuses_standard_input():
+    assert run("--follow", "-").exit_code == 2
+
+
+def test_the_query_pack_can_be_printed():
+    command = [sys.executable, "-m", "stocktake", "convert", "--osquery-pack"]
+
+    assert b"deb_packages" in subprocess.run(command, capture_output=True, check=True).stdout
