@@ -82,7 +82,7 @@ FORMS = {
                 {
                     "name": "libssl3",
                     "supplier": "Organization: Société",
-                    "externalRefs": [{"referenceType": "purl", "referenceLocator": LIBSSL}],
+                    "externalRefs": [{"referenceType": "PURL ", "referenceLocator": LIBSSL}],
                 },
                 {"name": "café", "versionInfo": "2", "supplier": "NOASSERTION"},
             ],

@@ -125,7 +125,7 @@ def _add(document: Document, entry: Package, number: int, *, is_root: bool) -> N
 
 def _purl(entry: Package) -> str:
     for reference in entry.external_refs or ():
-        if reference.type.endswith("purl"):  # Some tools write the type's whole URL.
+        if "purl" in reference.type.lower():  # Some tools write the type's whole URL.
             return reference.locator.strip()
     return ""
 
