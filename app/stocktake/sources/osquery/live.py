@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stocktake.sources.osquery.runs import CAUGHT_UP
 
+_BLOCK_BYTES = 1 << 20
 _MARK_BYTES = 256
 
 
@@ -33,7 +34,8 @@ class _Log:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file = path.open("rb")
-        self._partial = b""
+        self._position = 0
+        self._pieces: list[bytes] = []  # Of a line whose end is yet to be written.
         self._mark = b""  # The last bytes read. If they change, the file was emptied and written again.
 
     def close(self) -> None:
@@ -42,8 +44,6 @@ class _Log:
     def new_lines(self) -> Iterator[bytes]:
         # Asked first, so that all that went to the old file is read before it is left.
         is_replaced = self._is_replaced()
-        if os.pread(self._file.fileno(), len(self._mark), self._file.tell() - len(self._mark)) != self._mark:
-            yield from self._start_over()
         yield from self._read()
         if is_replaced:
             try:
@@ -64,15 +64,23 @@ class _Log:
         return status.st_size > 0 and not os.path.samestat(status, os.fstat(self._file.fileno()))
 
     def _read(self) -> Iterator[bytes]:
-        for piece in self._file:
-            self._mark = (self._mark + piece[-_MARK_BYTES:])[-_MARK_BYTES:]
-            self._partial += piece
-            if piece.endswith(b"\n"):
-                line, self._partial = self._partial, b""
-                yield line
+        while True:
+            # The mark is read again with each block, since the file can be emptied between any two.
+            block = os.pread(self._file.fileno(), _BLOCK_BYTES, self._position - len(self._mark))
+            if not block.startswith(self._mark):
+                yield from self._start_over()
+            elif new := block[len(self._mark) :]:
+                self._position += len(new)
+                self._mark = block[-_MARK_BYTES:]
+                *ended, rest = new.split(b"\n")
+                for piece in ended:
+                    line, self._pieces = b"".join([*self._pieces, piece, b"\n"]), []
+                    yield line
+                self._pieces.append(rest)
+            else:
+                return
 
     def _start_over(self) -> Iterator[bytes]:
-        if self._partial:
-            yield self._partial
-        self._file.seek(0)
-        self._partial = self._mark = b""
+        if cut := b"".join(self._pieces):
+            yield cut
+        self._position, self._pieces, self._mark = 0, [], b""

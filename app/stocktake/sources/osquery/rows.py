@@ -78,7 +78,6 @@ def rpm_packages(row: Row) -> Found:
         "source": spelling.rpm_source(row["source"]),
         "vendor": row["vendor"],
         "size_bytes": whole_number(row["size"]),
-        "installed_at": whole_number(row["install_time"]) * SECOND,
     }
 
 

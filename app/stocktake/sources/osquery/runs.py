@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -13,8 +14,11 @@ from msgspec import Struct
 from stocktake.errors import RefusedError
 from stocktake.inventory.compose import tidy_item
 from stocktake.inventory.json_form import DECODE_ERRORS
+from stocktake.inventory.kinds import LATEST_TIME
 from stocktake.sources.conversion import Report
+from stocktake.sources.host.spelling import whole_number
 from stocktake.sources.osquery.tables import TABLES, Table, recognise
+from stocktake.times import SECOND, format_time
 
 CAUGHT_UP = ""  # Among the lines of a live log: there is no more for now.
 
@@ -207,7 +211,9 @@ class RunReader:
                 item = items[values] = self._tidy(table, values, number)
             except TypeError:  # A list or an object, which cannot be a key.
                 item = self._tidy(table, values, number)
-            if item:
+            if item and table.install_time:
+                into.append(item[:-1] + _closing_with_time(str(row.get(table.install_time))))
+            elif item:
                 into.append(item)
             else:
                 self._report.skipped[f"rows of {table.name} that are no {table.kind.name} of the host"] += 1
@@ -231,6 +237,12 @@ class RunReader:
             self._report.drop(self._name, f"line {number} is bad too; later ones are only counted")
         else:
             self._report.dropped += 1
+
+
+@lru_cache(maxsize=1 << 14)
+def _closing_with_time(seconds: str) -> bytes:
+    instant = whole_number(seconds) * SECOND
+    return b',"installed_at":"%b"}' % format_time(instant).encode() if 0 < instant <= LATEST_TIME else b"}"
 
 
 def _rest(fresh: dict[str, Run], end: End) -> Iterator[Run | None]:

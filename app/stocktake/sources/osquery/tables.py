@@ -21,6 +21,7 @@ class Table:
     marks: str  # and one of these, make it this table.
     reads: str  # What `read` uses beside `needs`.
     others: str = ""
+    install_time: str = ""  # Read apart, since it differs on every host while the rest of a row repeats.
     strangers: int = 2  # How many columns of a join or an alias may come along.
     may_be_empty: bool = False  # Elsewhere no rows means that the table failed, as when dpkg is locked.
 
@@ -78,8 +79,9 @@ _TABLES = (
         rows.rpm_packages,
         needs="name version",
         marks="release",
-        reads="release epoch arch source size vendor install_time",
-        others="sha1 package_group",
+        reads="release epoch arch source size vendor",
+        others="install_time sha1 package_group",
+        install_time="install_time",
     ),
     Table(
         kinds.PACKAGE,
