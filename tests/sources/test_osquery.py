@@ -191,6 +191,14 @@ def test_runs_share_a_record_once_the_output_would_outgrow_the_input(convert, mo
     assert convert.current() == {f"p{number}" for number in range(200, 500)}
 
 
+def test_a_list_too_long_for_one_record_is_split(convert):
+    records = convert(snapshot("q", 0, [deb(f"p{number}") for number in range(10_001)]))
+    assert [(record["mode"], len(record["items"])) for record in records] == [
+        ("delta", 10_000),
+        ("snapshot", 1),
+    ]
+
+
 def test_hosts_that_leave_memory_come_back_whole(convert, monkeypatch):
     monkeypatch.setattr(state, "MAX_ROWS_IN_MEMORY", 0)
     log = [snapshot("q", 0, [deb("a"), deb(host)], host=host)[0] for host in "xyz"]

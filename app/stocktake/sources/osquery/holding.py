@@ -3,12 +3,12 @@
 from collections import Counter
 from enum import Enum, auto
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import Struct, field
 
-from stocktake.inventory.kinds import PACKAGE, PROCESS, Item, Kind
+from stocktake.inventory.kinds import MAX_RECORD_BYTES, PACKAGE, PROCESS, Item, Kind
 from stocktake.sources.osquery.runs import End, Run
 from stocktake.sources.osquery.tables import TABLES
 
@@ -161,11 +161,13 @@ class Holding(Struct, gc=False):
 
     def items(self, kind: Kind) -> list[Item]:
         queries = sorted(self._counting(), key=lambda query: query.time)
-        rows = chain.from_iterable(query.rows() for query in queries)
+        rows = list(chain.from_iterable(query.rows() for query in queries))
+        are_apart = kind in (PACKAGE, PROCESS) and len({query.table for query in queries}) == len(queries)
+        if are_apart and len(rows) <= kind.max_items and sum(map(len, rows)) < MAX_RECORD_BYTES // 2:
+            # `compose` looks inside items only to split a scan, so these need not be decoded.
+            return cast(list[Item], list(map(msgspec.Raw, rows)))
         items: list[Item] = msgspec.json.decode(b"[%b]" % b",".join(rows))
-        if kind in (PACKAGE, PROCESS) and len({query.table for query in queries}) == len(queries):
-            return items
-        return _merge(kind, items)
+        return items if are_apart else _merge(kind, items)
 
     def _counting(self) -> list[Query]:
         return [query for query in self.queries.values() if not query.is_superseded]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
+from time import gmtime
 from typing import Any
 
 import msgspec
@@ -18,7 +19,7 @@ from stocktake.inventory.kinds import LATEST_TIME
 from stocktake.sources.conversion import Report
 from stocktake.sources.host.spelling import whole_number
 from stocktake.sources.osquery.tables import TABLES, Table, recognise
-from stocktake.times import SECOND, format_time
+from stocktake.times import SECOND
 
 CAUGHT_UP = ""  # Among the lines of a live log: there is no more for now.
 
@@ -241,8 +242,10 @@ class RunReader:
 
 @lru_cache(maxsize=1 << 14)
 def _closing_with_time(seconds: str) -> bytes:
-    instant = whole_number(seconds) * SECOND
-    return b',"installed_at":"%b"}' % format_time(instant).encode() if 0 < instant <= LATEST_TIME else b"}"
+    instant = whole_number(seconds)
+    if not 0 < instant * SECOND <= LATEST_TIME:
+        return b"}"
+    return b',"installed_at":"%d-%02d-%02dT%02d:%02d:%02dZ"}' % gmtime(instant)[:6]
 
 
 def _rest(fresh: dict[str, Run], end: End) -> Iterator[Run | None]:
