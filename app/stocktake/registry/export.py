@@ -42,6 +42,7 @@ class Exported(NamedTuple):
     bundle_hash: str
     first_sequence: int
     last_sequence: int
+    event_count: int
 
 
 def seal(
@@ -99,7 +100,7 @@ class Cutter:
     def finish(self) -> Exported | None:
         if not self._run:
             return None
-        first, last = self._run[0], self._run[-1]
+        first, last, count = self._run[0], self._run[-1], len(self._run)
         data, bundle_hash = seal(
             [stored.event for stored in self._run],
             first.dialect,
@@ -109,7 +110,7 @@ class Cutter:
         )
         self._after = Cursor(last.sequence, last.event.event_hash, bundle_hash)
         self._run, self._size, self._latest = [], 0, {}
-        return Exported(data, bundle_hash, first.sequence, last.sequence)
+        return Exported(data, bundle_hash, first.sequence, last.sequence, count)
 
 
 def _order(event: Event) -> tuple[Instant, str]:

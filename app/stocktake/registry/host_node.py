@@ -74,12 +74,13 @@ class _Node(Struct):
     canonical_key: _Key
 
 
-class _Source(Struct):
-    source: str
+class _Labels(Struct):
+    source: str | None = None
+    external_id: str | None = None
 
 
-class _Signature(Struct):
-    attributes: _Source
+class _Labelled(Struct):
+    attributes: _Labels
 
 
 def asset_id_of(tenant_id: str, site_id: str, agent_id: str) -> str:
@@ -144,7 +145,7 @@ def read_node(event: Event) -> HostNode | None:
     A payload that claims to be ours and is malformed raises `RefusedError`. The items are not checked
     against the inventory's limits.
     """
-    if event.asset_type != ASSET_TYPE or not _is_ours(event):
+    if event.asset_type != ASSET_TYPE or _labels(event).source != SOURCE:
         return None
     try:
         node = msgspec.json.decode(event.payload, type=_Node)
@@ -162,8 +163,16 @@ def read_node(event: Event) -> HostNode | None:
     )
 
 
-def _is_ours(event: Event) -> bool:
+def external_id(event: Event) -> str | None:
+    """What the asset's own source calls it: for a host of ours, the agent id."""
+    return _labels(event).external_id
+
+
+def _labels(event: Event) -> _Labels:
     try:
-        return msgspec.json.decode(event.payload, type=_Signature).attributes.source == SOURCE
-    except msgspec.ValidationError:
-        return False
+        return msgspec.json.decode(event.payload, type=_Labelled).attributes
+    except (
+        msgspec.DecodeError,
+        UnicodeDecodeError,
+    ):  # Any object is a payload, and a stored one may be damaged.
+        return _Labels()

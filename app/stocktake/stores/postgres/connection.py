@@ -19,10 +19,12 @@ _NOT_MIGRATED = ("3F", "42P01", "42703")  # Schema, table, column.
 
 # The idle timeout frees the locks of a frozen client. A commit must be on disk before an offset moves.
 # A plan cached while the table was small, or compiled for a long list of ids, would slow every append.
+# So would sorting all of a tenant's events to find a head, which looks cheap until it has statistics.
 _TRANSACTION_SETTINGS = """
     SET LOCAL idle_in_transaction_session_timeout = '2min';
     SET LOCAL plan_cache_mode = force_custom_plan;
     SET LOCAL jit = off;
+    SET LOCAL enable_sort = off;
     SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'
 """
 

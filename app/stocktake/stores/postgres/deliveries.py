@@ -31,7 +31,8 @@ async def advance(connection: Connection, positions: Mapping[int, int]) -> None:
     await connection.execute(
         """INSERT INTO asset_registry_positions AS held
            SELECT * FROM unnest($1::integer[], $2::bigint[]) ORDER BY 1
-           ON CONFLICT (partition) DO UPDATE SET next_offset = greatest(held.next_offset, excluded.next_offset)""",
+           ON CONFLICT (partition)
+           DO UPDATE SET next_offset = greatest(held.next_offset, excluded.next_offset)""",
         list(positions),
         list(positions.values()),
     )

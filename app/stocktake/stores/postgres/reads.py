@@ -22,8 +22,11 @@ def heads_query(columns: str) -> str:
         ) AS head"""
 
 
+_HEAD_EVENTS = heads_query(", ".join(EVENT_COLUMNS))
+
+
 async def head_events(connection: Connection, tenant_id: str, asset_ids: Sequence[str]) -> dict[str, Event]:
-    rows = await connection.rows(heads_query(", ".join(EVENT_COLUMNS)), tenant_id, asset_ids)
+    rows = await connection.rows(_HEAD_EVENTS, tenant_id, asset_ids)
     return {row["asset_id"]: from_row(row).event for row in rows}
 
 
@@ -64,10 +67,11 @@ async def current_assets(connection: Connection, tenant_id: str | None) -> Async
     """Yield the head of every chain, by tenant and asset."""
     query = f"""SELECT tenant_id, array_agg(DISTINCT asset_id ORDER BY asset_id) FROM asset_registry_events
                 WHERE {_OF_TENANT} GROUP BY tenant_id ORDER BY tenant_id"""
-    heads = f"{heads_query(', '.join(EVENT_COLUMNS))} ORDER BY asset_id"
     for tenant, asset_ids in await connection.rows(query, tenant_id):
         for start in range(0, len(asset_ids), _PAGE):
-            for row in await connection.rows(heads, tenant, asset_ids[start : start + _PAGE]):
+            async with connection.transaction(keep=False):
+                rows = await connection.rows(_HEAD_EVENTS, tenant, asset_ids[start : start + _PAGE])
+            for row in sorted(rows, key=lambda row: row["asset_id"]):
                 yield from_row(row)
 
 
@@ -100,7 +104,8 @@ async def missing_bundles(
                     SELECT FROM (
                         SELECT tenant_id, bundle_hash FROM asset_registry_bundles UNION ALL
                         SELECT tenant_id, bundle_hash FROM asset_registry_exports
-                    ) AS known WHERE tenant_id = applied.tenant_id AND bundle_hash = applied.previous_bundle_hash
+                    ) AS known
+                    WHERE tenant_id = applied.tenant_id AND bundle_hash = applied.previous_bundle_hash
                 )
                 THEN false
                 ELSE since_event_hash IS NULL OR NOT EXISTS (
@@ -119,7 +124,8 @@ async def audit(connection: Connection, tenant_id: str | None, auditor: Auditor)
     findings = auditor.findings()
     gaps = f"""SELECT tenant_id, sum(sequence - before - 1)::bigint, min(before) + 1 FROM (
                    SELECT tenant_id, sequence,
-                          lag(sequence, 1, 0::bigint) OVER (PARTITION BY tenant_id ORDER BY sequence) AS before
+                          lag(sequence, 1, 0::bigint)
+                              OVER (PARTITION BY tenant_id ORDER BY sequence) AS before
                    FROM asset_registry_events WHERE {_OF_TENANT}
                ) AS steps WHERE sequence > before + 1 GROUP BY tenant_id ORDER BY tenant_id"""
     explained = {finding.tenant_id for finding in findings if finding.reason in ("chain", "head_missing")}
