@@ -1,7 +1,7 @@
 """What assets have now."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -140,17 +140,27 @@ class Inventory:
         return found[0]
 
     def items(
-        self, tenant_id: str, agents: Sequence[str], kind: Kind, *, gone: bool = False
+        self,
+        tenant_id: str,
+        agents: Sequence[str],
+        kind: Kind,
+        *,
+        gone: bool = False,
+        only: tuple[str, Mapping[str, str]] = ("1", {}),
     ) -> Iterator[HeldItem]:
-        """The current items of some agents of one tenant, and with `gone` also those that they once had."""
+        """The current items of some agents of one tenant, and with `gone` also those that they once had.
+
+        `only` is a further condition, with its parameters.
+        """
         where, parameters = scope([tenant_id], agents)
         names = [each.name for each in kind.fields]
         columns = [f"toUnixTimestamp64Nano({name})" if name == kind.time_field else name for name in names]
         rows = self.query(
             f"""SELECT agent_id, lower(hex(item_id)), toUnixTimestamp64Nano(last_seen), is_current, {", ".join(columns)}
             FROM item_states${{g}} WHERE {where} AND kind = %(kind)s AND (is_current OR %(gone)s)
+                AND {only[0]}
             ORDER BY agent_id, {", ".join(columns)}""",
-            parameters | {"kind": kind.name, "gone": int(gone)},
+            parameters | {"kind": kind.name, "gone": int(gone), **only[1]},
         )
         for agent_id, item_id, last_seen, is_current, *values in rows:
             item = dict(zip(names, values, strict=True))

@@ -1,0 +1,123 @@
+"""Which assets' answers to distrust, and why."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stocktake.inventory.record import RETIRE_COLLECTOR
+from stocktake.stores.clickhouse.holdings import AssetKey, horizon
+from stocktake.stores.clickhouse.reads import Asset, Inventory, Tenants, scope
+from stocktake.times import DAY, format_age
+
+SILENT_AFTER = 2 * DAY  # Agents resend an unchanged kind about once a day.
+_SHRINKING_COUNTS_FOR = 7 * DAY
+_ALTERNATING_COUNTS_FOR = 30 * DAY
+_FEWEST_LOST = 3  # Unless nothing is left. Losing two of three interfaces is an ordinary day.
+
+
+@dataclass(frozen=True)
+class Flag:
+    code: str  # silent, never_fully_scanned, expired, shrunk or alternating_hostnames.
+    detail: str  # For people.
+
+
+@dataclass(frozen=True)
+class Assessed:
+    asset: Asset
+    flags: list[Flag]
+
+
+def assess(
+    inventory: Inventory,
+    tenants: Tenants,
+    agents: Sequence[str] | None = None,
+    *,
+    seen_within: int | None = None,
+    retired: bool = False,
+    silent_after: int = SILENT_AFTER,
+) -> list[Assessed]:
+    """Assets with their flags, by tenant and agent. A retired one has none."""
+    now = time.time_ns()
+    assets = [
+        asset
+        for asset in inventory.assets(tenants, agents)
+        if (retired or not asset.retired) and (seen_within is None or now - asset.received_at <= seen_within)
+    ]
+    recorded: dict[AssetKey, list[Flag]] = {}
+    for key, flag in _shrunk(inventory, tenants, agents) + _alternating(inventory, tenants, agents, now):
+        recorded.setdefault(key, []).append(flag)
+    return [
+        Assessed(asset, [])
+        if asset.retired
+        else Assessed(
+            asset, _stale(asset, now, silent_after) + recorded.get((asset.tenant_id, asset.agent_id), [])
+        )
+        for asset in assets
+    ]
+
+
+def _stale(asset: Asset, now: int, silent_after: int) -> list[Flag]:
+    flags = []
+    if (silence := now - asset.received_at) > silent_after:
+        flags.append(Flag("silent", f"silent since {format_age(silence)}"))
+    if partial := [name for name, state in asset.kinds.items() if state.scanned_at is None]:
+        flags.append(Flag("never_fully_scanned", f"never fully scanned: {', '.join(partial)}"))
+    if expired := [name for name, state in asset.kinds.items() if state.expired]:
+        flags.append(Flag("expired", f"scan expired: {', '.join(expired)}"))
+    return flags
+
+
+def _shrunk(
+    inventory: Inventory, tenants: Tenants, agents: Sequence[str] | None
+) -> list[tuple[AssetKey, Flag]]:
+    """The last full scan lists under half as much as the one before it, or as any in the week before it."""
+    where, parameters = scope(tenants, agents)
+    records = f"""FROM asset_inventory_records${{g}}
+        WHERE {where} AND kind != 'process' AND toUnixTimestamp64Nano(collected_at) >= %(horizon)s"""
+    rows = inventory.query(
+        f"""SELECT tenant_id, agent_id, toString(kind), peak, scans[-1].2 AS remaining FROM (
+            SELECT tenant_id, agent_id, kind, maxIf(at, retires) AS retired_at,
+                arraySort(groupArray((at, size))) AS ever, arrayFilter(each -> each.1 > retired_at, ever) AS scans,
+                scans[-1].1 - %(week)s AS week_start,
+                greatest(scans[-2].2, arrayMax(each -> if(each.1 >= week_start, each.2, 0), scans)) AS peak
+            FROM (
+                SELECT tenant_id, agent_id, kind, toUnixTimestamp64Nano(collected_at) AS at,
+                    max(collector = %(retire)s) AS retires,
+                    arraySum(part -> part.2, groupUniqArray((digest, items))) AS size
+                {records} AND (tenant_id, kind, agent_id) IN (
+                    SELECT tenant_id, kind, agent_id {records} GROUP BY ALL HAVING min(items) != max(items)
+                ) GROUP BY tenant_id, agent_id, kind, collected_at HAVING max(mode = 'snapshot')
+            ) GROUP BY tenant_id, agent_id, kind
+        ) WHERE remaining * 2 < peak AND (remaining = 0 OR peak - remaining >= %(fewest)s) ORDER BY kind""",
+        parameters
+        | {"horizon": horizon(), "retire": RETIRE_COLLECTOR}
+        | {"week": _SHRINKING_COUNTS_FOR, "fewest": _FEWEST_LOST},
+    )
+    return [
+        ((tenant_id, agent_id), Flag("shrunk", f"{kind} scan shrank from {peak:,} to {remaining:,}"))
+        for tenant_id, agent_id, kind, peak, remaining in rows
+    ]
+
+
+def _alternating(
+    inventory: Inventory, tenants: Tenants, agents: Sequence[str] | None, now: int
+) -> list[tuple[AssetKey, Flag]]:
+    """A host name that comes back. Each kind is taken alone, since collectors may spell a name differently."""
+    where, parameters = scope(tenants, agents)
+    records = f"""FROM asset_inventory_records${{g}}
+        WHERE {where} AND hostname != '' AND toUnixTimestamp64Nano(received_at) >= %(since)s"""
+    rows = inventory.query(
+        f"""SELECT tenant_id, agent_id, arraySort(groupUniqArrayArray(names)) FROM (
+            SELECT tenant_id, agent_id, arrayCompact(arrayMap(
+                each -> each.2, arraySort(groupUniqArray((collected_at, lowerUTF8(hostname))))
+            )) AS names
+            {records} AND (tenant_id, agent_id) IN (
+                SELECT tenant_id, agent_id {records} GROUP BY ALL HAVING min(hostname) != max(hostname)
+            ) GROUP BY tenant_id, agent_id, kind HAVING length(names) > arrayUniq(names)
+        ) GROUP BY tenant_id, agent_id""",
+        parameters | {"since": now - _ALTERNATING_COUNTS_FOR},
+    )
+    return [
+        ((tenant_id, agent_id), Flag("alternating_hostnames", f"alternates between {', '.join(names)}"))
+        for tenant_id, agent_id, names in rows
+    ]
