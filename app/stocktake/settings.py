@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stocktake.errors import SettingsError, UnavailableError
+from stocktake.urls import parse_url, read_secret
 
 SERVERS = ("broker", "clickhouse", "postgres")
 LOCAL_URLS_FILE = "urls.json"  # Written by `up`: an object with a URL for each of SERVERS.
@@ -20,6 +21,16 @@ def default_home() -> Path:
 class Settings:
     home: Path
     named: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        """Add the servers whose whole URL is kept in a file."""
+        variables = {server: f"STOCKTAKE_{server.upper()}_FILE" for server in SERVERS}
+        filed = {
+            server: read_secret(os.environ[variable], variable)
+            for server, variable in variables.items()
+            if server not in self.named and os.environ.get(variable)
+        }
+        object.__setattr__(self, "named", {**self.named, **filed})
 
     @property
     def is_local(self) -> bool:
@@ -48,4 +59,4 @@ class Settings:
             raise SettingsError(
                 f"set STOCKTAKE_{server.upper()} too: other servers are named, but not this one"
             )
-        return self.named[server]
+        return parse_url(self.named[server], server).spelled()

@@ -14,3 +14,10 @@ CREATE TABLE IF NOT EXISTS migrations (
     columns Array(String)
 ) ENGINE = ReplacingMergeTree ORDER BY (generation, version)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+-- Generations from this one on are spread over the shards of the named cluster.
+CREATE TABLE IF NOT EXISTS clusters (
+    first_generation UInt32,
+    name String
+) ENGINE = ReplacingMergeTree ORDER BY first_generation
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;

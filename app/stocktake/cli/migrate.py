@@ -10,8 +10,13 @@ if TYPE_CHECKING:
 
 
 @click.command()
+@click.option(
+    "--cluster",
+    metavar="NAME",
+    help="Spread the inventory over this ClickHouse cluster. Existing tables move at the next rebuild.",
+)
 @with_settings
-def migrate(settings: "Settings") -> None:
+def migrate(settings: "Settings", cluster: str | None) -> None:
     """Create or update the topics and tables.
 
     It is safe to run twice, or from two machines at once. If only some servers are named, it sets up those.
@@ -25,10 +30,12 @@ def migrate(settings: "Settings") -> None:
 
     steps = {
         "broker": create_topics,
-        "clickhouse": lambda url: asyncio.to_thread(schema.migrate, url),
+        "clickhouse": lambda url: asyncio.to_thread(schema.migrate, url, cluster),
         "postgres": postgres.migrate,
     }
     urls = {server: settings.url(server) for server in settings.named or SERVERS}
+    if cluster:
+        urls["clickhouse"] = settings.clickhouse
 
     async def migrate_all() -> None:
         await asyncio.gather(*(steps[server](url) for server, url in urls.items()))

@@ -4,14 +4,17 @@ import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 from clickhouse_driver import Client, errors
 from clickhouse_driver.block import ColumnOrientedBlock
 from clickhouse_driver.protocol import ClientPacketTypes
-from clickhouse_driver.util.helpers import parse_url
+from clickhouse_driver.util import helpers
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random
 
 from stocktake.errors import SettingsError, SetupError, UnavailableError
+from stocktake.urls import TLS_OPTIONS, ServerUrl, parse_url, tls_context
 
 # Pass only text, integers and tuples or lists of them: the driver writes anything else unescaped.
 Parameters = Mapping[str, Any]
@@ -32,7 +35,10 @@ _OUTAGES = {
     _CODES.QUERY_WAS_CANCELLED,
     _CODES.ABORTED,
     _CODES.KEEPER_EXCEPTION,
+    _CODES.ATTEMPT_TO_READ_AFTER_EOF,  # A shard went away in mid-answer.
 }
+_LOST_RACE = {_CODES.TABLE_ALREADY_EXISTS, _CODES.DATABASE_ALREADY_EXISTS, 504}  # 504: file already exists.
+_DRIVER_TLS_OPTIONS = {"secure", "verify", "check_hostname", "ca_certs", "certfile", "keyfile", "keypass"}
 _SCHEMA_FAULTS = {_CODES.UNKNOWN_DATABASE, _CODES.UNKNOWN_TABLE, _CODES.NO_SUCH_COLUMN_IN_TABLE}
 _ACCESS_FAULTS = {_CODES.UNKNOWN_USER, _CODES.WRONG_PASSWORD, _CODES.REQUIRED_PASSWORD, 497, 516}
 _DATABASE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -46,6 +52,11 @@ _SETTINGS = {
     "max_query_size": 1 << 26,
     # The planner must not swap a join's sides, because the order of reading tables matters to us.
     "query_plan_join_swap_table": "false",
+    # On a cluster, an insert waits for the shards, and a subquery sees all of them.
+    "distributed_foreground_insert": 1,
+    "distributed_product_mode": "global",
+    "prefer_global_in_and_join": 1,
+    "parallel_distributed_insert_select": 0,
 }
 _END_OF_DATA = ColumnOrientedBlock()
 
@@ -56,20 +67,17 @@ class ClickHouse:
     """Blocking, and for one thread at a time. It connects when first used, and again after an outage."""
 
     def __init__(self, url: str, *, enter_database: bool = True) -> None:
-        try:
-            host, options = parse_url(url)
-        except ValueError:
-            host = None
-        if not host or not url.startswith(("clickhouse://", "clickhouses://")):
-            raise SettingsError(
-                "ClickHouse's URL must look like clickhouse://USER:PASSWORD@HOST:PORT/DATABASE"
-            )
+        self._url = parse_url(url, "ClickHouse")
+        host, options = _driver_arguments(self._url)
         self.database: str = options.pop("database", "default")
         if not _DATABASE_NAME.fullmatch(self.database):
             raise SettingsError("ClickHouse's database name may hold only letters, digits and '_'")
         options["settings"] = _SETTINGS | options.get("settings", {})
         options = {"connect_timeout": 5, "send_receive_timeout": 120} | options
         self._client = Client(host, database=self.database if enter_database else "", **options)
+        if context := tls_context(self._url, "ClickHouse", "clickhouses"):
+            # The driver's own would trust certifi's authorities rather than the system's.
+            self._client.connection._create_ssl_context = lambda _: context
 
     def __enter__(self) -> Self:
         return self
@@ -82,6 +90,28 @@ class ClickHouse:
         with _translated_errors():
             rows: list[tuple[Any, ...]] = self._client.execute(sql, parameters, **options)
         return rows
+
+    def define(self, sql: str, parameters: Parameters | None = None) -> None:
+        """Run a CREATE that is safe to repeat, even while someone else runs the same one."""
+        for attempt in Retrying(
+            retry=retry_if_exception(lambda error: getattr(error, "code", None) in _LOST_RACE),
+            wait=wait_random(0.02, 0.2),
+            stop=stop_after_attempt(20),
+            reraise=True,
+        ):
+            with attempt:
+                self.query(sql, parameters)
+
+    def create_database(self) -> None:
+        with ClickHouse(self._url.spelled(), enter_database=False) as server:
+            # Asked first, since a user who was given a database may not be allowed to create one.
+            if not server.query(f"EXISTS DATABASE {self.database}")[0][0]:
+                server.define(f"CREATE DATABASE IF NOT EXISTS {self.database}")
+
+    def at(self, host: str, port: int) -> "ClickHouse":
+        """The same user and database on another server."""
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return ClickHouse(replace(self._url, hosts=[address]).spelled())
 
     def stream(self, sql: str, parameters: Parameters | None = None) -> Iterator[tuple[Any, ...]]:
         with _translated_errors():
@@ -110,12 +140,29 @@ class ClickHouse:
             client.receive_end_of_insert_query()
 
 
+def _driver_arguments(url: ServerUrl) -> tuple[str, dict[str, Any]]:
+    form = "clickhouse://USER:PASSWORD@HOST:PORT/DATABASE, or clickhouses://... for TLS"
+    if url.scheme not in ("clickhouse", "clickhouses") or not url.hosts:
+        raise SettingsError(f"ClickHouse's URL must look like {form}")
+    if url.options.keys() & _DRIVER_TLS_OPTIONS:
+        raise SettingsError(f"for TLS, ClickHouse's URL takes clickhouses:// and {', '.join(TLS_OPTIONS)}")
+    options = {name: value for name, value in url.options.items() if name not in TLS_OPTIONS}
+    if others := url.hosts[1:]:
+        options["alt_hosts"] = ",".join(others)
+    try:
+        host, arguments = helpers.parse_url(replace(url, hosts=url.hosts[:1], options=options).spelled())
+    except ValueError:
+        raise SettingsError("an option in ClickHouse's URL has a value of the wrong type") from None
+    return host, arguments
+
+
 @contextmanager
 def _translated_errors() -> Iterator[None]:
     try:
         yield
     except errors.ServerException as error:
         message = error.message.partition("Stack trace:")[0].removeprefix("DB::Exception: ").strip()
+        message = message.replace(". DB::Exception: ", ": ")  # Between a shard's address and its error.
         if error.code in _OUTAGES:
             raise UnavailableError("ClickHouse", message) from None
         if error.code in _ACCESS_FAULTS:
@@ -126,6 +173,8 @@ def _translated_errors() -> Iterator[None]:
         error.message = message  # Without the server's own stack trace.
         raise
     except (errors.NetworkError, errors.SocketTimeoutError) as error:
+        if "certificate verify failed" in error.message:
+            raise SetupError(f"ClickHouse's certificate is not trusted: {error.message}") from None
         raise UnavailableError("ClickHouse", error.message) from None
     except (errors.UnexpectedPacketFromServerError, errors.UnknownPacketFromServerError):
         raise UnavailableError("ClickHouse", "that port does not speak its native protocol") from None

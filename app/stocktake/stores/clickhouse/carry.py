@@ -1,0 +1,98 @@
+"""Bring over from one generation to the next whatever a replay cannot, because the topic has lost it."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from stocktake.stores.clickhouse import schema
+from stocktake.stores.clickhouse.connection import ClickHouse
+from stocktake.stores.clickhouse.schema import Generation
+from stocktake.times import SECOND
+
+_RECORDS = "asset_inventory_records"
+# Each set comes whole or not at all: a scan without its items would say that a host has nothing.
+# Within a set, the order is the one in which workers write.
+_HISTORY = ("catalog", "holdings", _RECORDS)
+_CURRENT = ("asset_inventory", "asset_inventory_scans")
+
+
+class Horizon(NamedTuple):
+    """Where a partition now begins. The time tells a topic that was made anew from the one before."""
+
+    offset: int
+    appended_at: int
+
+
+class Carrier:
+    def __init__(self, store: ClickHouse, source: Generation, horizons: Mapping[int, Horizon]) -> None:
+        self._store, self._source, self._horizons = store, source, horizons
+        self._intact = schema.intact_tables(store, source)
+
+    @property
+    def missing(self) -> list[str]:
+        return [table for table in (*_HISTORY, *_CURRENT) if table not in self._intact]
+
+    def predates_topic(self) -> bool:
+        """Whether the tables that are left show records that are not on the topic."""
+        return any(self._count(table) for table in (_RECORDS, *_CURRENT) if table in self._intact)
+
+    def carry(self, target: Generation) -> int:
+        """Copy the rows, and return for how many records. Doing it again changes nothing."""
+        records = self._count(_RECORDS) if self._intact.issuperset(_HISTORY) else 0
+        tables = [*(_HISTORY if records else ()), *(_CURRENT if self._intact.issuperset(_CURRENT) else ())]
+        for table in tables:
+            old, new = table + self._source.suffix, table + target.suffix
+            names = ", ".join(f"`{name}`" for name in sorted(self._stored(old) & self._stored(new)))
+            self._store.query(
+                f"INSERT INTO {new} ({names}) SELECT {names} FROM {old} FINAL WHERE {self._gone(table)}"
+            )
+        return records
+
+    def _count(self, table: str) -> int:
+        query = f"SELECT count() FROM {table}{self._source.suffix} FINAL WHERE {self._gone(table)}"
+        return int(self._store.query(query)[0][0])
+
+    def _gone(self, table: str) -> str:
+        """The condition on a table's rows that a replay would not write them."""
+        if table == _RECORDS:
+            held = " OR ".join(
+                f"(partition = {number} AND offset >= {offset} "
+                f"AND toUnixTimestamp64Nano(received_at) >= {at})"
+                for number, (offset, at) in self._horizons.items()
+            )
+            return f"NOT ({held})"
+        if table == "catalog":
+            return f"entry IN (SELECT arrayJoin(entries) {self._rows_gone('holdings')})"
+        if table == "holdings":
+            return f"(digest, month) IN (SELECT digest, month {self._rows_gone(_RECORDS)})"
+        # These rows have no partition. They go by their record, and failing that by the second they came in.
+        second = "bitShiftRight(position, 31)"
+        earliest = min(each.appended_at for each in self._horizons.values()) // SECOND
+        trimmed = (
+            max((each.appended_at for each in self._horizons.values() if each.offset), default=0) // SECOND
+        )
+        if _RECORDS not in self._intact:
+            return f"{second} < {max(earliest, trimmed + 1)}"
+        key = "cityHash64(tenant_id, agent_id, position)"
+        by_record = f"{second} < {earliest} OR {key} IN (SELECT {key} {self._rows_gone(_RECORDS)})"
+        outlives_record = f"scanned_at < now() - INTERVAL 12 MONTH AND {second} <= {trimmed}"
+        return by_record if table == "asset_inventory" else f"{by_record} OR ({outlives_record})"
+
+    def _rows_gone(self, table: str) -> str:
+        return f"FROM {table}{self._source.suffix} WHERE {self._gone(table)}"
+
+    def _stored(self, table: str) -> set[str]:
+        rows = self._store.query(
+            """SELECT name FROM system.columns
+            WHERE database = currentDatabase() AND table = %(table)s AND default_kind != 'MATERIALIZED'""",
+            {"table": table},
+        )
+        return {name for (name,) in rows}
+
+
+def outdated_partitions(store: ClickHouse, target: Generation, horizons: Mapping[int, Horizon]) -> list[int]:
+    """Those of which a generation holds nothing that is on the topic, so that its position means nothing."""
+    newest = store.query(
+        f"""SELECT partition, toUnixTimestamp64Nano(max(received_at))
+        FROM {_RECORDS}{target.suffix} GROUP BY partition"""
+    )
+    return [number for number, at in newest if number in horizons and at < horizons[number].appended_at]

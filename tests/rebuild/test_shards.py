@@ -1,0 +1,112 @@
+"""Two ClickHouse servers as one cluster."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from stocktake.local import clickhouse
+from stocktake.local.home import HOST, USER, free_port
+from stocktake.stores.clickhouse.connection import ClickHouse
+from tests.rebuild.support import current, everything, history, rebuild, trim
+from tests.support.records import publish, settle
+from tests.support.reference import current_packages
+from tests.support.stack import Stack, serving
+
+PASSWORD = "shard-password"
+AGENTS = [f"host-{number}" for number in range(12)]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """The URLs of the two shards of the cluster `fleet`."""
+    ports = [first := free_port(), free_port({first})]
+    login = f"<user>{USER}</user><password>{PASSWORD}</password>"
+    nodes = [f"<replica><host>{HOST}</host><port>{port}</port>{login}</replica>" for port in ports]
+    config = f"""<remote_servers>
+        <fleet><shard>{"</shard><shard>".join(nodes)}</shard></fleet>
+        <mirrored><shard>{"".join(nodes)}</shard></mirrored>
+    </remote_servers>"""
+    with ExitStack() as servers:
+        for port in ports:
+            home = tmp_path_factory.mktemp("shard")
+            servers.enter_context(serving(clickhouse.prepare(home / "server", port, PASSWORD, config), home))
+        yield [clickhouse.url(port, PASSWORD) for port in ports]
+
+
+@pytest.fixture
+def sharded(site, cluster, tmp_path):
+    """The site's broker with the cluster's first server, which has no tables yet."""
+    for url in cluster:
+        with ClickHouse(url, enter_database=False) as server:
+            server.query("DROP DATABASE IF EXISTS stocktake")
+    stack = Stack(tmp_path, {"broker": site.broker, "clickhouse": cluster[0], "postgres": site.postgres})
+    yield stack
+    stack.end_spawned()
+
+
+def ask(url, sql):
+    with ClickHouse(url) as store:
+        return store.query(sql)
+
+
+def agents_on_each(cluster, generation):
+    sql = f"SELECT DISTINCT agent_id FROM asset_inventory_g{generation}_shard"
+    return [{agent for (agent,) in ask(url, sql)} for url in cluster]
+
+
+def test_shards_answer_as_one_server_does_before_and_after_a_rebuild(site, sharded, cluster):
+    places = publish(site, records := history(AGENTS))
+    sharded.run("migrate", "--cluster", "fleet")
+    sharded.run("migrate")
+    sharded.worker("inventory")
+    settle(sharded)
+    sharded.end_spawned()
+    rebuild(site)
+    left, right = agents_on_each(cluster, 1)
+    assert left and right and sorted([*left, *right]) == sorted(AGENTS)
+    assert current(sharded.clickhouse) == current_packages(records)
+    assert everything(sharded.clickhouse) == everything(site.clickhouse)
+
+    trim(site, places[:20])
+    assert "carried over 20" in rebuild(sharded).stderr
+
+    assert everything(sharded.clickhouse) == everything(site.clickhouse)
+    assert agents_on_each(cluster, 2) == [left, right]
+    assert [ask(url, "SHOW TABLES LIKE '%g1%'") for url in cluster] == [[], []]
+    for question in (
+        ["assets"],
+        ["show", min(left), "--kind", "package"],
+        ["show", min(right), "--kind", "package"],
+        ["show", min(right), "--kind", "package", "--at", "8d"],
+        ["find", "curl"],
+        ["find", "only-*"],
+        ["find", "only-host-1-7", "--missing"],
+        ["changes", "--since", "30d"],
+    ):
+        assert sharded.json(*question) == site.json(*question) != [], question
+
+
+def test_a_rebuild_moves_one_servers_tables_onto_shards_and_refills_a_lost_shard(site, sharded, cluster):
+    publish(site, records := history(AGENTS))
+    sharded.run("migrate")
+    sharded.run("migrate", "--cluster", "fleet")
+    rebuild(sharded)
+    assert all(agents_on_each(cluster, 2))
+
+    ask(cluster[1], "DROP DATABASE stocktake")
+    rebuild(sharded)
+
+    assert current(sharded.clickhouse) == current_packages(records)
+
+
+def test_a_cluster_that_cannot_work_is_refused(sharded, cluster):
+    def refusal(*arguments, url=cluster[0]):
+        done = sharded.run("migrate", *arguments, env={"STOCKTAKE_CLICKHOUSE": url}, check=False)
+        assert done.returncode == 3, done.stderr
+        return done.stderr
+
+    assert "no cluster named flet" in refusal("--cluster", "flet")
+    assert "has replicas" in refusal("--cluster", "mirrored")
+    assert "must name the first shard" in refusal("--cluster", "fleet", url=cluster[1])
+    sharded.run("migrate", "--cluster", "fleet")
+    assert "is a shard" in refusal(url=cluster[1])
