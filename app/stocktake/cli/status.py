@@ -1,13 +1,14 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from stocktake.cli.options import DURATION, format_option, with_settings
 from stocktake.cli.output import counted, print_listing, print_table, progress_bar, say
-from stocktake.errors import UnavailableError
+from stocktake.errors import SetupError, UnavailableError
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings
+    from stocktake.streams.feeds import FeedStatus
 
 _COLUMNS = ("worker", "topic", "group", "members", "lag", "quarantined", "overtaken")
 _NO_WORKER_SECONDS = 30
@@ -26,20 +27,52 @@ def status(settings: "Settings", wait: bool, timeout: int | None, form: str) -> 
     from stocktake.local import describe
     from stocktake.streams.feeds import feed_status, feeds_of
 
+    failures: list[Exception] = []
     if settings.is_local and form == "table" and (processes := describe(settings.home)):
         print_table(map(asdict, processes), ["name", "state", "pid", "address"])
         click.echo()
     if wait:
-        asyncio.run(wait_for_workers(settings, timeout))
-    feeds = [asyncio.run(feed_status(settings, name)) for name in feeds_of(settings)]
-    rows = [
-        {"worker": feed.name, "topic": feed.topic.name, "group": feed.group, "members": len(feed.members)}
-        | {"lag": feed.lag, "quarantined": feed.quarantined.total(), "overtaken": feed.overtaken}
-        for feed in feeds
-    ]
+        try:
+            asyncio.run(wait_for_workers(settings, timeout))
+        except (UnavailableError, SetupError) as error:
+            failures.append(error)
+    feeds, rows = [], []
+    for name in feeds_of(settings):
+        try:
+            feeds.append(feed := asyncio.run(feed_status(settings, name)))
+        except (UnavailableError, SetupError) as error:
+            failures.append(error)
+            rows.append(_row_without_store(settings, name, error))
+        else:
+            rows.append(
+                {"worker": name, "topic": feed.topic.name, "group": feed.group, "members": len(feed.members)}
+                | {"lag": feed.lag, "quarantined": feed.quarantined.total(), "overtaken": feed.overtaken}
+            )
     print_listing(rows, _COLUMNS, form, table_columns=_COLUMNS[:-1])
-    if form != "table":
-        return
+    if form == "table":
+        _print_details(feeds)
+    if failures:
+        for other in dict.fromkeys(map(str, failures)).keys() - {str(failures[0])}:
+            say(f"error: {other}")
+        raise failures[0]
+
+
+def _row_without_store(settings: "Settings", name: str, error: Exception) -> dict[str, Any]:
+    import asyncio
+    from contextlib import suppress
+
+    from stocktake.streams.feeds import TOPICS, count_quarantined
+
+    row: dict[str, Any] = dict.fromkeys(_COLUMNS) | {"worker": name, "topic": TOPICS[name].name}
+    if not (isinstance(error, UnavailableError) and error.service == "the broker"):
+        with suppress(UnavailableError, SetupError):
+            row["quarantined"] = asyncio.run(count_quarantined(settings, name))
+    return row
+
+
+def _print_details(feeds: list["FeedStatus"]) -> None:
+    from dataclasses import asdict
+
     if shares := [{"worker": feed.name} | asdict(member) for feed in feeds for member in feed.members]:
         click.echo()
         print_table(shares, ["worker", "client", "host", "partitions"])
@@ -48,7 +81,7 @@ def status(settings: "Settings", wait: bool, timeout: int | None, form: str) -> 
             reasons = ", ".join(f"{count:,} {reason}" for reason, count in feed.quarantined.most_common())
             say(f"In the {feed.name} quarantine: {reasons}. See: stocktake quarantine list")
         if feed.overtaken:
-            say(f"{counted(feed.overtaken, 'message')} left {feed.topic.name} before they were stored.")
+            say(f"{counted(feed.overtaken, 'message')} left {feed.topic.name} unread.")
 
 
 async def wait_for_workers(settings: "Settings", timeout: int | None = None) -> None:

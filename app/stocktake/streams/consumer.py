@@ -6,16 +6,18 @@ It overrides private names of Faust and aiokafka, which is why both are pinned.
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiokafka import TopicPartition
 from aiokafka.errors import IllegalStateError, KafkaError
+from faust.exceptions import ConsumerNotStarted
 from faust.transport.drivers.aiokafka import Consumer
 from faust.types import TP
 
 from stocktake.streams.quarantine import arrival_time
-from stocktake.streams.sink import Message
+from stocktake.streams.sink import Message, Positions
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 _POLL_BYTES = 24 << 20
 _POLL_RECORDS = 8_000
 _STEP_RECORDS = 16
+_ANSWER_SECONDS = 10
 _FETCH_WAIT_MS = 50  # Faust hard-codes 1,500, for which idle partitions would hold up a busy one.
 
 
@@ -32,6 +35,7 @@ class Poll:
 
     messages: list[Message]
     spans: dict[int, tuple[int, int]]  # For each partition, the offsets that it covers: from, and up to.
+    taken: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 @dataclass(frozen=True)
@@ -45,22 +49,57 @@ class Bounds:
 
 class RunConsumer(Consumer):
     logger = logging.getLogger("faust.consumer")  # Or Faust would chatter under our name.
-    # Set by the worker: given the bounds of newly assigned partitions, the offset to read each from.
-    choose_starts: Callable[[Mapping[int, Bounds]], Awaitable[Mapping[int, int]]]
-    _placed_for: object = None
+    # Set by the worker: what the store holds, and from that and the broker's bounds, where to read from.
+    read_positions: Callable[[], Awaitable[Positions]]
+    choose_starts: Callable[[Positions, Mapping[int, Bounds]], Awaitable[Positions]]
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._placed_for: object = None
+        self._delivered: dict[int, int] = {}
+        self._last_poll: Poll | None = None
+        self._asked_ends: dict[TopicPartition, int] = {}
 
     @property
     def _kafka(self) -> Any:
         thread: Any = self._thread
         return thread._ensure_consumer()
 
+    @property
+    def _assignment(self) -> Any:
+        """A new object after each rebalance, and None before the first."""
+        subscription = self._kafka._subscription.subscription
+        return subscription and subscription.assignment
+
     def ends(self) -> dict[int, int]:
         """The end of each assigned partition, as last heard from the broker."""
-        return {tp.partition: self._kafka.highwater(tp) or 0 for tp in self._kafka.assignment()}
+        assignment = self._assignment  # Read once, since the consumer's thread replaces it.
+        return {
+            tp.partition: max(assignment.state_value(tp).highwater or 0, self._asked_ends.get(tp, 0))
+            for tp in (assignment.tps if assignment else ())
+        }
 
-    def raise_group_errors(self) -> None:
-        """aiokafka keeps a fatal group error until it is asked for, and Faust never asks."""
-        self._kafka._coordinator.check_errors()
+    async def check_broker(self) -> str | None:
+        """Return what keeps us from consuming. Also refresh the ends, for a stalled worker's lag."""
+        try:
+            kafka = self._kafka
+        except ConsumerNotStarted:
+            return None
+
+        async def check() -> None:
+            if kafka._coordinator:
+                # After an error, aiokafka stays out of the group until it is asked, and Faust never asks.
+                kafka._coordinator.check_errors()
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    self._asked_ends = await kafka.end_offsets(list(kafka.assignment()))
+
+        try:
+            await self._in_thread(check())
+        except TimeoutError:
+            return f"cannot reach the broker: no answer in {_ANSWER_SECONDS} s"
+        except KafkaError as error:
+            return f"cannot consume from the broker: {error}"
+        return None
 
     async def commit_positions(self, positions: Mapping[int, int]) -> bool:
         offsets = {
@@ -76,52 +115,57 @@ class RunConsumer(Consumer):
 
     async def leave_group(self) -> None:
         self.flow_active = False
-        await self._in_thread(self._kafka._coordinator.close())
+        with suppress(ConsumerNotStarted, KafkaError):
+            if coordinator := self._kafka._coordinator:
+                await self._in_thread(coordinator.close())
 
     async def getmany(self, timeout: float) -> AsyncIterator[tuple[TP, Any]]:
         if not self.flow_active:
-            await self.wait(self.can_resume_flow, timeout=timeout)
+            await self.wait(self.can_resume_flow.wait(), timeout=timeout)
             return
         try:
             poll, last = await self._poll() if await self._place() else (None, None)
         except (KafkaError, IllegalStateError, AssertionError) as error:
             # aiokafka asserts that partitions are still assigned, which a rebalance can undo at any time.
+            # An offset that has left the topic ends up here too, and placing again reports the gap.
             log.warning("the poll will be tried again", extra={"cause": repr(error)})
             self._placed_for = poll = None
+            if self._last_poll:  # What is still on its way must not count as a gap.
+                await self.wait_first(self._last_poll.taken.wait(), self.suspend_flow.wait())
         if poll is None:
             await asyncio.sleep(0.1)
         elif last is not None:
             tp = TP(last.topic, last.partition)
             self._read_offset.pop(tp, None)  # Or Faust would drop what we rewound to, and track gaps.
-            message = self._to_message(tp, last)
+            message: Any = self._to_message(tp, last)
             message.key, message.value = None, poll
+            self._last_poll = poll
             yield tp, message
 
     async def perform_seek(self) -> None:
         """Faust would leave a partition that has no commit wherever a dropped fetch left it."""
-        self._placed_for = None
+        self._placed_for = self._last_poll = None
 
     def _new_offset(self, tp: TP) -> None:
         """An acknowledged event is not yet durable, so Faust's own commits must find nothing to do."""
         self._acked.pop(tp, None)
         self._acked_index.pop(tp, None)
 
-    def on_buffer_full(self, tp: TP) -> None:
-        """Wait on the full queue. Faust would pause the partition for a second."""
-
     async def _place(self) -> bool:
         """After each assignment, move to where the store says. Return whether there is anything to read."""
-        kafka = self._kafka
-        assignment = kafka._subscription.subscription.assignment
-        if not (partitions := list(kafka.assignment())):
+        kafka, assignment = self._kafka, self._assignment
+        if not (partitions := list(assignment.tps if assignment else ())):
             return False
         if self._placed_for is not assignment:
-            starts = await self.choose_starts(await self._in_thread(_bounds(kafka, partitions)))
+            # The store first: another worker could take it past bounds that were read before an outage.
+            held = await self.read_positions()
+            starts = await self.choose_starts(held, await self._in_thread(_bounds(kafka, partitions)))
+            self._delivered = dict(starts)
 
             async def seek() -> None:
                 kafka._fetcher._fetch_max_wait_ms = _FETCH_WAIT_MS
                 for tp in partitions:
-                    kafka.seek(tp, starts[tp.partition])
+                    kafka.seek(tp, self._delivered[tp.partition])
 
             await self._in_thread(seek())
             self._placed_for = assignment
@@ -129,15 +173,14 @@ class RunConsumer(Consumer):
 
     async def _poll(self) -> tuple[Poll, Any]:
         async def poll_if_still_placed() -> tuple[Poll, Any]:
-            kafka = self._kafka
-            assignment = kafka._subscription.subscription.assignment
-            if assignment is self._placed_for:
-                found = await _poll(kafka)
-                if kafka._subscription.subscription.assignment is assignment:
+            if (assignment := self._assignment) is self._placed_for:
+                found = await _poll(self._kafka, self._delivered)
+                if self._assignment is assignment:
                     return found
             return Poll([], {}), None
 
         found: tuple[Poll, Any] = await self._in_thread(poll_if_still_placed())
+        self._delivered |= {partition: end for partition, (_, end) in found[0].spans.items()}
         return found
 
     async def _in_thread(self, work: Awaitable[Any]) -> Any:
@@ -154,9 +197,8 @@ async def _bounds(kafka: Any, partitions: list[TopicPartition]) -> dict[int, Bou
     return {tp.partition: Bounds(firsts[tp], await kafka.committed(tp) or 0, ends[tp]) for tp in partitions}
 
 
-async def _poll(kafka: Any) -> tuple[Poll, Any]:
+async def _poll(kafka: Any, starts: Positions) -> tuple[Poll, Any]:
     """Return what has arrived, and the last record of it."""
-    starts = {tp: await kafka.position(tp) for tp in kafka.assignment()}
     poll, size, last = Poll([], {}), 0, None
     while size < _POLL_BYTES and len(poll.messages) < _POLL_RECORDS:
         wait_ms = 5 if poll.messages else 500
@@ -169,5 +211,5 @@ async def _poll(kafka: Any) -> tuple[Poll, Any]:
                     Message(tp.partition, last.offset, received_at, last.key, last.value, last.headers)
                 )
                 size += last.serialized_value_size
-            poll.spans[tp.partition] = starts.get(tp, 0), records[-1].offset + 1
+            poll.spans[tp.partition] = starts.get(tp.partition, 0), records[-1].offset + 1
     return poll, last

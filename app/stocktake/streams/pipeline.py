@@ -10,8 +10,8 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wai
 
 from stocktake.errors import UnavailableError
 from stocktake.streams.consumer import Bounds, Poll, RunConsumer
-from stocktake.streams.publisher import Publisher
-from stocktake.streams.quarantine import copy_of
+from stocktake.streams.publisher import Outgoing, Publisher
+from stocktake.streams.quarantine import Gap, copy_of
 from stocktake.streams.sink import Positions, Refusal, RestartError, Sink
 from stocktake.streams.worker_status import WorkerStatus
 
@@ -44,20 +44,23 @@ class Pipeline(Generic[T]):
         self._durable = status.positions
         self._uncommitted: dict[int, int] = {}
 
-    async def choose_starts(self, bounds: Mapping[int, Bounds]) -> Positions:
+    async def read_positions(self) -> Positions:
+        return await retrying(self._status, self._checked_positions)
+
+    async def choose_starts(self, held: Positions, bounds: Mapping[int, Bounds]) -> Positions:
         """Start from the store's position or the group's commit, whichever is behind."""
-        held = await retrying(self._status, self._checked_positions)
         for partition, known in bounds.items():
-            if self._taken.get(partition, 0) > known.end:
+            stored, taken = held.get(partition, 0), self._taken.get(partition, 0)
+            if taken > known.end:
                 raise RestartError(f"partition {partition} has lost messages that were read from it")
-            start = min(held.get(partition, 0), known.committed)
-            if held.get(partition, 0) > known.end:
+            if stored > known.end:
                 await retrying(self._status, self._sink.forget, partition)
-                start = 0
-            self._durable[partition] = max(start, self._durable.get(partition, 0))
-            if (start := max(start, self._taken.get(partition, 0))) < known.first:
-                self._status.note_gap(partition, start, known.first)
-            self._taken[partition] = max(start, known.first)
+                stored = 0
+            self._durable[partition] = max(stored, self._durable.get(partition, 0))
+            if (reached := max(stored, taken)) < known.first:
+                await self._pass(Gap(self._status.group, partition, reached, known.first))
+            start = max(min(stored, known.committed), known.first)
+            self._taken[partition] = max(start, self._taken.get(partition, 0))
         return self._taken
 
     async def take(self, poll: Poll) -> None:
@@ -74,6 +77,7 @@ class Pipeline(Generic[T]):
             for partition, (_, end) in poll.spans.items():
                 self._batch.positions[partition] = self._taken[partition] = max(end, self._taken[partition])
             poll.messages.clear()  # Faust holds on to its last event.
+            poll.taken.set()
             self._changed.notify_all()
             await self._changed.wait_for(lambda: self._batch.fullness < 1)
 
@@ -82,9 +86,9 @@ class Pipeline(Generic[T]):
             batch = await self._next_batch(consumer)
             started = time.monotonic()
             await retrying(self._status, self._write, batch)
-            self._durable |= batch.positions
+            for partition, end in batch.positions.items():
+                self._durable[partition] = max(end, self._durable.get(partition, 0))
             self._status.note_stored(len(batch.accepted))
-            consumer.raise_group_errors()
             await self._commit(consumer, batch.positions)
             if batch.fullness < 1:
                 await asyncio.sleep(started + _MIN_WRITE_INTERVAL - time.monotonic())
@@ -131,9 +135,17 @@ class Pipeline(Generic[T]):
 
     async def _quarantine(self, refusals: Sequence[Refusal]) -> None:
         if refusals:
-            copies = [copy_of(self._sink.topic, refusal) for refusal in refusals]
-            await retrying(self._status, self._publisher.publish, self._sink.quarantine_topic, copies)
+            await self._set_aside([copy_of(self._sink.topic, refusal) for refusal in refusals])
             self._status.note_refused(refusals)
+
+    async def _pass(self, gap: Gap) -> None:
+        """Leave a lasting mark of messages that left the topic unread, and only then move past them."""
+        await self._set_aside([gap.mark()])
+        self._status.note_gap(gap.partition, gap.start, gap.end)
+        self._batch.positions[gap.partition] = self._taken[gap.partition] = gap.end
+
+    async def _set_aside(self, messages: Sequence[Outgoing]) -> None:
+        await retrying(self._status, self._publisher.publish, self._sink.quarantine_topic, messages)
 
 
 async def retrying(status: WorkerStatus, attempt: Callable[..., Awaitable[T]], *arguments: object) -> T:

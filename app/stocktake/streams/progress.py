@@ -1,6 +1,6 @@
 """How far each store is behind its topic, and who is feeding it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ from aiokafka import TopicPartition
 from aiokafka.coordinator.protocol import ConsumerProtocolMemberAssignment
 
 from stocktake.streams.broker import admin_client, reader
+from stocktake.streams.quarantine import Gap
 from stocktake.streams.sink import Positions
 from stocktake.streams.topics import Topic, partitions_of
 
@@ -41,9 +42,14 @@ def lag(held: Positions, topic: dict[int, Extent]) -> int:
     return sum(max(each.end - max(held.get(number, 0), each.first), 0) for number, each in topic.items())
 
 
-def overtaken(held: Positions, topic: dict[int, Extent]) -> int:
-    """Count the messages that left the topic before the store took them."""
-    return sum(max(each.first - held.get(number, 0), 0) for number, each in topic.items())
+def overtaken(held: Positions, topic: dict[int, Extent], passed: Iterable[Gap] = ()) -> int:
+    """Count the messages that left the topic before the store took them, with gaps that it has passed."""
+    ahead = [(number, held.get(number, 0), each.first) for number, each in topic.items()]
+    count, counted_to = 0, dict[int, int]()
+    for number, start, end in sorted([*ahead, *((gap.partition, gap.start, gap.end) for gap in passed)]):
+        if end > (start := max(start, counted_to.get(number, 0))):
+            count, counted_to[number] = count + end - start, end
+    return count
 
 
 async def members(url: str, group: str) -> list[Member]:

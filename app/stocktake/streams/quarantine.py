@@ -21,8 +21,21 @@ _STALLED_MS = 30_000
 # On a redriven message: where and when it first arrived, and whether that time is the one to judge it by.
 _FIRST_PLACE = "first-place"
 _JUDGED_AT = "judged-at"
-# On a mark in the quarantine topic: the offset of the refused copy that was offered again.
+# On a mark in the quarantine topic: the refusal that was offered again.
 _REDRIVEN = "redriven"
+# On another mark there: offsets of the source topic that were gone before a group read them.
+_GAP = "gap"
+
+
+@dataclass(frozen=True, order=True)
+class Gap:
+    group: str
+    partition: int
+    start: int
+    end: int
+
+    def mark(self) -> Outgoing:
+        return Outgoing(None, b"", {_GAP: f"{self.group}:{self.partition}:{self.start}:{self.end}"})
 
 
 @dataclass(frozen=True)
@@ -87,20 +100,29 @@ def copy_of(source: Topic, refusal: Refusal) -> Outgoing:
 
 async def read_entries(url: str, source: Topic) -> list[Entry]:
     """Return what is still refused, oldest first, without the messages' bytes."""
-    latest: dict[tuple[int, int, int], Entry] = {}
-    redriven = set()
+    return (await read_quarantine(url, source))[0]
+
+
+async def read_quarantine(url: str, source: Topic) -> tuple[list[Entry], list[Gap]]:
+    refusals: dict[str, Entry] = {}  # A replay copies one refusal again.
+    redriven, gaps = set(), []
     async for record in _read_to_end(url, QUARANTINES[source]):
         headers = {name: (value or b"").decode(errors="replace") for name, value in record.headers}
         if _REDRIVEN in headers:
             redriven.add(headers[_REDRIVEN])
+        elif _GAP in headers:
+            group, *offsets = headers[_GAP].rsplit(":", 3)
+            gaps.append(Gap(group, *map(int, offsets)))
         elif "source-offset" in headers:
             entry = _entry(source, record, headers)
-            # With the time, since a topic that was made anew uses its offsets again.
-            key = entry.partition, entry.offset, entry.received_at
-            if key not in latest or entry.refused_at >= latest[key].refused_at:
-                latest[key] = entry
-    waiting = (entry for entry in latest.values() if _refusal_id(entry) not in redriven)
-    return sorted(waiting, key=lambda entry: (entry.received_at, entry.partition, entry.offset))
+            refusals[_refusal_id(entry)] = entry
+    # With the time, since a topic that was made anew uses its offsets again.
+    waiting = {
+        (entry.received_at, entry.partition, entry.offset): entry
+        for refusal, entry in refusals.items()
+        if refusal not in redriven
+    }
+    return [waiting[place] for place in sorted(waiting)], gaps
 
 
 async def redrive(url: str, entries: Sequence[Entry], *, now: bool, on_sent: Callable[[], None]) -> None:
@@ -112,6 +134,8 @@ async def redrive(url: str, entries: Sequence[Entry], *, now: bool, on_sent: Cal
             consumer.assign([partition])
             consumer.seek(partition, entry.copy_at[1])
             copy = (await _next_records(consumer, [partition], max_records=1))[0]
+            if copy.offset != entry.copy_at[1]:
+                raise UnavailableError("the broker", f"{quarantine.name} no longer holds {entry.id}")
             headers = {_FIRST_PLACE: f"{entry.id}:{entry.received_at}"}
             if not now:
                 headers[_JUDGED_AT] = str(entry.received_at)

@@ -80,7 +80,9 @@ class WorkerStatus(Collector):
         yield self._family(
             GaugeMetricFamily, "stalled", "1 while waiting out an outage.", bool(self._outages)
         )
-        yield self._family(CounterMetricFamily, "refused", "Messages quarantined.", self.refusals, "reason")
+        # Without labels too, since a series that first appears with a flood shows Prometheus no increase.
+        yield self._family(CounterMetricFamily, "quarantined", "Messages quarantined.", self.refusals.total())
+        yield self._family(CounterMetricFamily, "refused", "The same, by reason.", self.refusals, "reason")
         yield self._family(
             CounterMetricFamily, "refused_by", "The same, by key.", self.refused_agents, "agent"
         )
@@ -96,7 +98,8 @@ class WorkerStatus(Collector):
         )
 
         async def page(request: web.Request) -> web.Response:
-            rate = sum(count for _, count in self._recent) / _RATE_SECONDS
+            since = time.monotonic() - _RATE_SECONDS
+            rate = sum(count for at, count in self._recent if at > since) / _RATE_SECONDS
             return web.Response(text=template.render(status=self, rate=rate), content_type="text/html")
 
         return [web.get("/", page), *operations_routes(self.why_not_ready, metrics)]
