@@ -2,42 +2,52 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stocktake.cli.options import format_option, tenant_filter, with_settings
-from stocktake.cli.output import print_listing, say
+from stocktake.cli.filters import retired_filter, seen_within_filter
+from stocktake.cli.options import DURATION, format_option, tenant_filter, with_settings
+from stocktake.cli.output import counted, print_listing, print_table, say
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings
 
-_COLUMNS = (
-    "tenant_id",
-    "agent_id",
-    "hostname",
-    "ip",
-    "os",
-    "architecture",
-    "last_seen",
-    "received_at",
-    "retired",
-)
-
 
 @click.command()
 @tenant_filter
-@click.option("--retired", is_flag=True, help="Include retired assets.")
+@seen_within_filter
+@retired_filter
+@click.option("--flagged", is_flag=True, help="Only assets whose answers there is a reason to distrust.")
+@click.option("--silent-after", type=DURATION, help="Flag assets not heard from for this long. Default: 2d.")
 @format_option
 @with_settings
-def assets(settings: "Settings", tenant: str | None, retired: bool, form: str) -> None:
-    """List the machines that have reported."""
-    from stocktake.cli.reading import inventory_of, tenants
-    from stocktake.times import format_time
+def assets(
+    settings: "Settings",
+    tenant: str | None,
+    seen_within: int | None,
+    retired: bool,
+    flagged: bool,
+    silent_after: int | None,
+    form: str,
+) -> None:
+    """List the machines that have reported, and which to distrust."""
+    from stocktake.cli.reading import inventory_of, tenants, who_columns
+    from stocktake.stores.clickhouse.trust import SILENT_AFTER, assess
+    from stocktake.stores.listings import ASSET_COLUMNS, asset_row
 
     with inventory_of(settings) as inventory:
-        found = [asset for asset in inventory.assets(tenants(tenant)) if retired or not asset.retired]
-    rows = [
-        {name: getattr(asset, name) for name in _COLUMNS}
-        | {"last_seen": format_time(asset.last_seen), "received_at": format_time(asset.received_at)}
-        for asset in found
-    ]
-    print_listing(rows, _COLUMNS, form)
-    if not rows:
+        found = assess(
+            inventory,
+            tenants(tenant),
+            seen_within=seen_within,
+            retired=retired,
+            silent_after=SILENT_AFTER if silent_after is None else silent_after,
+        )
+    rows = [asset_row(each) for each in found if each.flags or not flagged]
+    if form == "table":
+        shown = [row | {"warnings": "retired" if row["retired"] else row["warnings"]} for row in rows]
+        facts = ["ip", "os", "architecture", "heard", "scan_age", "warnings"]
+        print_table(shown, ["tenant_id", *who_columns(rows, with_tenant=False), *facts])
+    else:
+        print_listing(rows, ASSET_COLUMNS, form)
+    if not found and seen_within is None:
         say("No assets. Send this machine with: stocktake collect | stocktake send -")
+    elif form == "table":
+        say(f"{counted(len(found), 'asset')}, {sum(bool(each.flags) for each in found):,} flagged.")

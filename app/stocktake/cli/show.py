@@ -2,20 +2,20 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stocktake.cli.options import KIND, format_option, with_settings
-from stocktake.cli.output import counted, print_listing, print_table
+from stocktake.cli.filters import kind_filter
+from stocktake.cli.options import TIME, format_option, with_settings
+from stocktake.cli.output import print_listing, print_table
 from stocktake.text import printable
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings
-    from stocktake.stores.clickhouse.reads import KindState
+    from stocktake.stores.clickhouse.host import KindView
 
 
 @click.command()
 @click.argument("agent")
-@click.option(
-    "--kind", "kind_name", type=KIND, metavar="KIND", help=f"Only one of: {', '.join(KIND.choices)}."
-)
+@kind_filter
+@click.option("--at", type=TIME, help="What it had then, such as 2027-01-02T10:00:00Z, 2027-01-02 or 7d.")
 @click.option("--tenant", help="Needed only if several tenants have this agent.")
 @click.option("--retired", is_flag=True, help="Include items that are gone, with when they were last seen.")
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="At most this many items of each kind.")
@@ -25,58 +25,53 @@ def show(
     settings: "Settings",
     agent: str,
     kind_name: str | None,
+    at: int | None,
     tenant: str | None,
     retired: bool,
     limit: int | None,
     form: str,
 ) -> None:
-    """Show what one asset has."""
-    from stocktake.cli.reading import inventory_of, tenants
+    """Show what one asset has, or had."""
+    from stocktake.cli.output import say
+    from stocktake.cli.reading import inventory_of, kind_named, tenants
     from stocktake.inventory.kinds import KINDS
-    from stocktake.times import format_time
+    from stocktake.stores.clickhouse.history import with_history
+    from stocktake.stores.clickhouse.host import view
+    from stocktake.stores.clickhouse.trust import assess
+    from stocktake.stores.listings import describe_scan, item_columns, item_rows
+    from stocktake.times import SECOND, format_time
 
-    kinds = [KINDS[kind_name]] if kind_name else list(KINDS.values())
+    if retired and at is not None:
+        raise click.UsageError("--retired cannot be used with --at")
+    only = kind_named(kind_name)
+    kinds = with_history(only) if at is not None else [only] if only else list(KINDS.values())
     with inventory_of(settings) as inventory:
         asset = inventory.asset(agent, tenants(tenant))
-        listed = {}
-        for kind in kinds:
-            line = state.scanned_at if (state := asset.kinds.get(kind.name)) else None
-            listed[kind] = [
-                {"tenant_id": asset.tenant_id, "agent_id": agent, "kind": kind.name, "item_id": held.item_id}
-                | held.item
-                | {"last_seen": format_time(held.last_seen), "current": held.is_current}
-                | {"scanned_at": None if line is None else format_time(line)}
-                for held in (inventory.items(asset.tenant_id, [agent], kind, gone=retired) if state else ())
-            ]
+        views = [view(inventory, asset, kind, at=at, gone=retired) for kind in kinds]
+        assessed = assess(inventory, [asset.tenant_id], [agent]) if form == "table" else []
 
     if form != "table":
-        fields = dict.fromkeys(field.name for kind in kinds for field in kind.fields)
-        columns = ["tenant_id", "agent_id", "kind", "item_id", *fields, "last_seen", "current", "scanned_at"]
-        print_listing((row for rows in listed.values() for row in rows[:limit]), columns, form)
+        print_listing((row for each in views for row in item_rows(each)[:limit]), item_columns(kinds), form)
+        if at is not None and not any(each.state for each in views):
+            say(f"{agent}: {describe_scan(views[0])}")
         return
     facts = [asset.hostname, asset.ip, f"tenant {asset.tenant_id}", "retired" if asset.retired else ""]
-    click.secho(printable(f"{agent} ({', '.join(filter(None, facts))})"), bold=True)
-    for kind, rows in listed.items():
-        current = sum(row["current"] for row in rows)
-        click.echo(f"\n{click.style(kind.name, fg='cyan')}: {_describe(asset.kinds.get(kind.name), current)}")
-        print_table(
-            rows[:limit],
-            [field.name for field in kind.fields] + (["current", "last_seen"] if retired else []),
-        )
-        if limit and len(rows) > limit:
-            click.secho(f"... and {len(rows) - limit:,} more", dim=True)
+    when = "" if at is None else f" at {format_time(at // SECOND * SECOND)}"
+    click.secho(printable(f"{agent} ({', '.join(filter(None, facts))}){when}"), bold=True)
+    for flag in (flag for each in assessed for flag in each.flags):
+        click.secho(printable(f"warning: {flag.detail}"), fg="yellow")
+    for each in views:
+        _print_kind(each, limit, gone=retired)
 
 
-def _describe(state: "KindState | None", count: int) -> str:
-    import time
+def _print_kind(shown: "KindView", limit: int | None, *, gone: bool) -> None:
+    from stocktake.stores.listings import describe_scan, first_seen_text, item_rows
 
-    from stocktake.times import SECOND, format_age, format_time
-
-    if state is None:
-        return "never reported"
-    if state.scanned_at is None:
-        return f"{counted(count, 'item')}, never fully scanned"
-    when = f"{format_time(state.scanned_at // SECOND * SECOND)} ({format_age(time.time_ns() - state.scanned_at)})"
-    if state.expired:
-        return f"unknown, because its last full scan, at {when}, has expired"
-    return f"{counted(count, 'item')}, last fully scanned {when}"
+    rows = item_rows(shown)
+    click.echo(f"\n{click.style(shown.kind.name, fg='cyan')}: {describe_scan(shown)}")
+    print_table(
+        [row | {"first_seen": first_seen_text(row)} for row in rows[:limit]],
+        [*(field.name for field in shown.kind.fields), "first_seen", *(["current", "last_seen"] * gone)],
+    )
+    if limit and len(rows) > limit:
+        click.secho(f"... and {len(rows) - limit:,} more", dim=True)

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from stocktake.errors import InputError
@@ -18,7 +18,7 @@ from stocktake.stores.clickhouse.reads import Asset, Inventory, Tenants
 from stocktake.stores.clickhouse.search import heard_from
 from stocktake.stores.listings import Row, describe_scan, stamp
 from stocktake.text import csv_cell
-from stocktake.times import parse_time
+from stocktake.times import DAY, format_time, parse_time
 
 _HOSTS_PER_BATCH = 50  # Memory follows this, and not the size of the fleet.
 _HOST_COLUMNS = ("tenant_id", "agent_id", "hostname", "kind", "scanned_at")
@@ -109,10 +109,25 @@ def _lines(
         who = start + write(dict(zip(_HOST_COLUMNS, facts, strict=True)), _HOST_COLUMNS)
         yield "".join(
             [
-                f"{who},{fields(entry)}{around % stamp(own) if own else absent},{seen(at)}{end}"
+                f"{who},{fields(entry)}{around % _time(own) if own else absent},{seen(at)}{end}"
                 for entry, own, at in held
             ]
         )
+
+
+def _time(instant: int) -> str:
+    """As `format_time`, but from days and times of day, which repeat where whole times do not."""
+    return _date(instant // DAY) + _clock(instant % DAY)
+
+
+@lru_cache(maxsize=1 << 14)
+def _date(day: int) -> str:
+    return format_time(day * DAY)[:10]
+
+
+@lru_cache(maxsize=1 << 17)
+def _clock(instant: int) -> str:
+    return format_time(instant)[10:]
 
 
 def _csv_piece(row: Row, columns: Sequence[str]) -> str:

@@ -173,7 +173,7 @@ def change_row(change: Change) -> Row:
 
 
 def diff_rows(comparisons: Iterable[Comparison]) -> Iterator[Row]:
-    """`before` is the first asset's and `after` the second's, so `added` means that only the second has it."""
+    """`before` is the first asset's and `after` the second's, so only the second has what is `added`."""
     for each in comparisons:
         first, second = (side.state.scanned_at if side.state else None for side in (each.first, each.second))
         times = {"first_scanned_at": stamp(first), "second_scanned_at": stamp(second)}

@@ -93,8 +93,8 @@ def _reports(
 ) -> list[tuple[str, str, str, list[tuple[int, int, bool, bool]]]]:
     """Each asset's records of a kind from its last snapshot before `since`, unless they are all alike."""
     where, parameters = scope(tenants, agents)
-    records = f"""SELECT tenant_id, agent_id, kind, toUnixTimestamp64Nano(collected_at) AS at, position, digest,
-            mode = 'snapshot' AS is_snapshot, collector = %(retire)s AS retires
+    records = f"""SELECT tenant_id, agent_id, kind, toUnixTimestamp64Nano(collected_at) AS at, position,
+            digest, mode = 'snapshot' AS is_snapshot, collector = %(retire)s AS retires
         FROM asset_inventory_records${{g}} WHERE {where} AND kind IN %(kinds)s AND at >= %(horizon)s
             {"" if until is None else "AND at <= %(until)s"}"""
     return inventory.query(

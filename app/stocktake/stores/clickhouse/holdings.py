@@ -67,8 +67,9 @@ def hosts(
     """Every asset, whether or not it ever reported the kind, by tenant and agent."""
     where, parameters = scope(tenants, agents)
     rows = inventory.query(
-        f"""SELECT toString(tenant_id) AS tenant, toString(agent_id) AS agent, argMax(toString(hostname), rank),
-            argMax(retires, rank), maxIf(at, is_line), argMaxIf(retires, rank, is_line)
+        f"""SELECT toString(tenant_id) AS tenant, toString(agent_id) AS agent,
+            argMax(toString(hostname), rank), argMax(retires, rank),
+            maxIf(at, is_line), argMaxIf(retires, rank, is_line)
         FROM (
             SELECT tenant_id, agent_id, hostname, collector = %(retire)s AS retires, recency AS rank,
                 toUnixTimestamp64Nano(scanned_at) AS at, kind = %(kind)s AS is_line
@@ -107,7 +108,8 @@ def layers(
     lines = [(host.tenant_id, host.agent_id, host.line, place) for place, host in enumerate(assets)]
     rows = inventory.query(
         f"""SELECT place, digest, max((at, position)).1 AS newest, toUInt16(max(month)) FROM (
-            SELECT tenant_id, agent_id, digest, position, month, toUnixTimestamp64Nano(collected_at) AS at, mode
+            SELECT tenant_id, agent_id, digest, position, month, mode,
+                toUnixTimestamp64Nano(collected_at) AS at
             FROM asset_inventory_records${{g}}
             WHERE {where} AND kind = %(kind)s AND items > 0 AND at >= %(horizon)s
                 {"" if until is None else "AND at <= %(until)s"}

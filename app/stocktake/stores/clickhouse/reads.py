@@ -86,16 +86,16 @@ class Inventory:
                 groupArray((kind, line, newest.1))
             FROM (
                 SELECT tenant_id, agent_id, toString(kind) AS kind, max(scan) AS line, max(rank) AS newest,
-                    argMaxIf(sender, rank, sender != ('', '', '', '')) AS host, argMax(who, rank) AS collector,
-                    toUnixTimestamp64Nano(max(received_at)) AS received
+                    argMaxIf(sender, rank, sender != ('', '', '', '')) AS host,
+                    argMax(who, rank) AS collector, toUnixTimestamp64Nano(max(received_at)) AS received
                 FROM (
                     SELECT tenant_id, agent_id, kind, toNullable(toUnixTimestamp64Nano(scanned_at)) AS scan,
-                        (toUnixTimestamp64Nano(scanned_at), position, 0) AS rank, received_at, collector AS who,
-                        (toString(hostname), '', '', '') AS sender
+                        (toUnixTimestamp64Nano(scanned_at), position, 0) AS rank, received_at,
+                        collector AS who, (toString(hostname), '', '', '') AS sender
                     FROM asset_inventory_scans${{g}} WHERE {where}
                     UNION ALL
-                    SELECT tenant_id, agent_id, kind, NULL, (toUnixTimestamp64Nano(collected_at), position, 1),
-                        received_at, collector,
+                    SELECT tenant_id, agent_id, kind, NULL,
+                        (toUnixTimestamp64Nano(collected_at), position, 1), received_at, collector,
                         (toString(hostname), toString(ip), toString(os), toString(architecture))
                     FROM asset_inventory_records${{g}} WHERE {where}
                 ) GROUP BY tenant_id, agent_id, kind
@@ -156,7 +156,8 @@ class Inventory:
         names = [each.name for each in kind.fields]
         columns = [f"toUnixTimestamp64Nano({name})" if name == kind.time_field else name for name in names]
         rows = self.query(
-            f"""SELECT agent_id, lower(hex(item_id)), toUnixTimestamp64Nano(last_seen), is_current, {", ".join(columns)}
+            f"""SELECT agent_id, lower(hex(item_id)), toUnixTimestamp64Nano(last_seen), is_current,
+                {", ".join(columns)}
             FROM item_states${{g}} WHERE {where} AND kind = %(kind)s AND (is_current OR %(gone)s)
                 AND {only[0]}
             ORDER BY agent_id, {", ".join(columns)}""",

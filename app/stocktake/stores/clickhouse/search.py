@@ -78,7 +78,8 @@ def find(inventory: Inventory, tenants: Tenants, question: Question, *, first_se
         matches = _running_matches(inventory, question, assets)
 
     horizon, wanted = holdings.horizon(kind), (question.manager or "").lower()
-    searched, counted = [], []
+    searched = []
+    counted: list[str] = []
     for host, own in zip(assets, managers, strict=True):
         if host.scanned_at is None or host.scanned_at < horizon:
             unknown.append(host)
@@ -198,8 +199,9 @@ def _managers(
     names = [name for (name,) in inventory.query(f"SELECT DISTINCT lowerUTF8(manager) {in_catalog}", {})]
     if len(names) <= 1:
         return [names if stack else () for stack in stacks]
-    select = f"""SELECT digest, groupUniqArray(manager) FROM (SELECT digest, arrayJoin(entries) AS entry FROM live) AS held
-        JOIN (SELECT DISTINCT entry, toLowCardinality(lowerUTF8(manager)) AS manager {in_catalog}) AS known USING entry
-        GROUP BY digest"""
+    select = f"""SELECT digest, groupUniqArray(lowered)
+        FROM (SELECT digest, arrayJoin(entries) AS entry FROM live) AS held
+        JOIN (SELECT DISTINCT entry, toLowCardinality(lowerUTF8(manager)) AS lowered {in_catalog}) AS known
+        USING entry GROUP BY digest"""
     found = dict(holdings.live_holdings(inventory, PACKAGE, assets, stacks, select))
     return [list({name for layer in stack for name in found.get(layer.digest, ())}) for stack in stacks]

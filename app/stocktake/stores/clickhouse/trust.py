@@ -77,7 +77,8 @@ def _shrunk(
     rows = inventory.query(
         f"""SELECT tenant_id, agent_id, toString(kind), peak, scans[-1].2 AS remaining FROM (
             SELECT tenant_id, agent_id, kind, maxIf(at, retires) AS retired_at,
-                arraySort(groupArray((at, size))) AS ever, arrayFilter(each -> each.1 > retired_at, ever) AS scans,
+                arraySort(groupArray((at, size))) AS ever,
+                arrayFilter(each -> each.1 > retired_at, ever) AS scans,
                 scans[-1].1 - %(week)s AS week_start,
                 greatest(scans[-2].2, arrayMax(each -> if(each.1 >= week_start, each.2, 0), scans)) AS peak
             FROM (
@@ -102,7 +103,7 @@ def _shrunk(
 def _alternating(
     inventory: Inventory, tenants: Tenants, agents: Sequence[str] | None, now: int
 ) -> list[tuple[AssetKey, Flag]]:
-    """A host name that comes back. Each kind is taken alone, since collectors may spell a name differently."""
+    """A host name that comes back. Each kind is taken alone, as collectors may spell one two ways."""
     where, parameters = scope(tenants, agents)
     records = f"""FROM asset_inventory_records${{g}}
         WHERE {where} AND hostname != '' AND toUnixTimestamp64Nano(received_at) >= %(since)s"""
