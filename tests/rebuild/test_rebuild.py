@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -107,6 +108,22 @@ def test_answers_stay_whole_while_workers_write_and_readers_read(site):
     assert generations(site) == ["holdings_g2"]
 
 
+def test_a_rebuild_that_is_ahead_of_a_worker_leaves_it_to_quarantine(site):
+    worker = site.worker("inventory")
+    wait_until(lambda: asyncio.run(progress.members(site.broker, "inventory-projector")))
+    worker.send_signal(signal.SIGSTOP)
+    try:
+        publish(site, [("junk", b"{not a record"), *history(["fine"])])
+        rebuilding = site.spawn("rebuild", "--grace", "2s")
+        wait_until(lambda: len(generations(site)) == 2)
+        time.sleep(1)  # For it to reach the bad record. The outcome must be the same if it has not.
+    finally:
+        worker.send_signal(signal.SIGCONT)
+
+    assert rebuilding.wait() == 0, rebuilding.log.read_text()
+    assert count_messages(site, INVENTORY_QUARANTINE) == 1
+
+
 def test_what_left_the_topic_is_carried_over_and_nothing_else(site):
     places = publish(site, history(AGENTS))
     publish(site, history(["kept"]))
@@ -123,17 +140,21 @@ def test_what_left_the_topic_is_carried_over_and_nothing_else(site):
 
 
 def test_a_topic_made_anew_loses_nothing(site):
-    publish(site, old := history(AGENTS))
+    without_holdings = [
+        record("acme", "other", [], kind="user"),
+        record("acme", "other", [{"pid": 1, "name": "init"}], kind="process"),
+    ]
+    publish(site, (old := history(AGENTS)) + without_holdings)
     rebuild_here(site)
     before = everything(site.clickhouse)
     make_anew(site, INVENTORY)
-    assert rebuild_here(site).carried == len(old)
+    assert rebuild_here(site).carried == len(old) + 2
     assert everything(site.clickhouse) == before
 
     publish(site, new := history(AGENTS[:6], days_ago=range(6, 0, -1)))  # Past the old offsets.
     outcome = rebuild_here(site)
 
-    assert (outcome.replayed, outcome.carried) == (len(new), len(old))
+    assert (outcome.replayed, outcome.carried) == (len(new), len(old) + 2)
     assert current(site.clickhouse) == current_packages(old + new)
 
 
@@ -198,6 +219,7 @@ def test_an_interrupted_rebuild_carries_on(site, monkeypatch, owner, step):
     assert len(generations(site)) == 1
 
 
+@pytest.mark.slow
 def test_a_second_rebuild_is_refused_until_the_first_is_dead(site):
     publish(site, records := history(AGENTS))
     first = site.spawn("rebuild", "--grace", "1h")

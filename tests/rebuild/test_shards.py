@@ -8,6 +8,7 @@ from stocktake.local import clickhouse
 from stocktake.local.home import HOST, USER, free_port
 from stocktake.stores.clickhouse.connection import ClickHouse
 from tests.rebuild.support import current, everything, history, rebuild, trim
+from tests.support import wait_until
 from tests.support.records import publish, settle
 from tests.support.reference import current_packages
 from tests.support.stack import Stack, serving
@@ -16,9 +17,19 @@ PASSWORD = "shard-password"
 AGENTS = [f"host-{number}" for number in range(12)]
 
 
+class _Shard(ExitStack):
+    def __init__(self, home, port, config):
+        super().__init__()
+        self.url = clickhouse.url(port, PASSWORD)
+        self._serving = lambda: serving(clickhouse.prepare(home / "server", port, PASSWORD, config), home)
+
+    def start(self):
+        self.enter_context(self._serving())
+
+
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    """The URLs of the two shards of the cluster `fleet`."""
+def shards(tmp_path_factory):
+    """The two shards of the cluster `fleet`."""
     ports = [first := free_port(), free_port({first})]
     login = f"<user>{USER}</user><password>{PASSWORD}</password>"
     nodes = [f"<replica><host>{HOST}</host><port>{port}</port>{login}</replica>" for port in ports]
@@ -26,11 +37,16 @@ def cluster(tmp_path_factory):
         <fleet><shard>{"</shard><shard>".join(nodes)}</shard></fleet>
         <mirrored><shard>{"".join(nodes)}</shard></mirrored>
     </remote_servers>"""
-    with ExitStack() as servers:
-        for port in ports:
-            home = tmp_path_factory.mktemp("shard")
-            servers.enter_context(serving(clickhouse.prepare(home / "server", port, PASSWORD, config), home))
-        yield [clickhouse.url(port, PASSWORD) for port in ports]
+    shards = [_Shard(tmp_path_factory.mktemp("shard"), port, config) for port in ports]
+    with shards[0], shards[1]:
+        for shard in shards:
+            shard.start()
+        yield shards
+
+
+@pytest.fixture
+def cluster(shards):
+    return [shard.url for shard in shards]
 
 
 @pytest.fixture
@@ -86,6 +102,7 @@ def test_shards_answer_as_one_server_does_before_and_after_a_rebuild(site, shard
         assert sharded.json(*question) == site.json(*question) != [], question
 
 
+@pytest.mark.slow
 def test_a_rebuild_moves_one_servers_tables_onto_shards_and_refills_a_lost_shard(site, sharded, cluster):
     publish(site, records := history(AGENTS))
     sharded.run("migrate")
@@ -95,6 +112,23 @@ def test_a_rebuild_moves_one_servers_tables_onto_shards_and_refills_a_lost_shard
 
     ask(cluster[1], "DROP DATABASE stocktake")
     rebuild(sharded)
+
+    assert current(sharded.clickhouse) == current_packages(records)
+
+
+def test_a_worker_waits_for_a_shard_that_is_down(site, sharded, shards):
+    sharded.run("migrate", "--cluster", "fleet")
+    worker = sharded.worker("inventory")
+    shards[1].close()
+    try:
+        publish(site, records := history(AGENTS))
+        wait_until(lambda: "cannot reach ClickHouse" in worker.log.read_text() or worker.poll() is not None)
+        assert worker.poll() is None, worker.log.read_text()
+        assert sharded.run("assets", check=False).returncode == 3
+        assert ask(sharded.clickhouse, "SELECT sum(next_offset) FROM progress_g1") == [(0,)]
+    finally:
+        shards[1].start()
+    settle(sharded)
 
     assert current(sharded.clickhouse) == current_packages(records)
 

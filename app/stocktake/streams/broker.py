@@ -67,7 +67,8 @@ def connection_options(url: str) -> dict[str, Any]:
 
 @contextmanager
 def broker_errors() -> Iterator[None]:
-    _connect_failures.set(failures := [])
+    failures: list[BaseException] = []
+    _connect_failures.set(failures)
     try:
         yield
     except errors.MessageSizeTooLargeError:

@@ -213,10 +213,11 @@ async def _commit(broker: str, topic: Topic, group: str, positions: Positions, p
         consumer.assign(list(offsets))
         while True:
             try:
-                return await consumer.commit(offsets)
+                await consumer.commit(offsets)
+                return
             except errors.CommitFailedError:
                 if not patience:
-                    return None
+                    return
                 if time.monotonic() > deadline:
                     raise UnavailableError("the broker", f"the group {group} is in use") from None
                 await asyncio.sleep(0.5)

@@ -10,8 +10,8 @@ from stocktake.times import SECOND
 
 _RECORDS = "asset_inventory_records"
 # Each set comes whole or not at all: a scan without its items would say that a host has nothing.
-# Within a set, the order is the one in which workers write.
-_HISTORY = ("catalog", "holdings", _RECORDS)
+# Workers write the old tables meanwhile. In this order, no record comes without its holdings and entries.
+_HISTORY = ("holdings", "catalog", _RECORDS)
 _CURRENT = ("asset_inventory", "asset_inventory_scans")
 
 
@@ -42,9 +42,11 @@ class Carrier:
         for table in tables:
             old, new = table + self._source.suffix, table + target.suffix
             names = ", ".join(f"`{name}`" for name in sorted(self._stored(old) & self._stored(new)))
-            self._store.query(
-                f"INSERT INTO {new} ({names}) SELECT {names} FROM {old} FINAL WHERE {self._gone(table)}"
-            )
+            wanted = self._gone(table)
+            if table == _RECORDS:
+                has_holdings = f"(digest, month) IN (SELECT digest, month FROM holdings{target.suffix})"
+                wanted += f" AND (items = 0 OR kind = 'process' OR {has_holdings})"
+            self._store.query(f"INSERT INTO {new} ({names}) SELECT {names} FROM {old} FINAL WHERE {wanted}")
         return records
 
     def _count(self, table: str) -> int:
