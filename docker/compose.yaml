@@ -113,7 +113,7 @@ services:
 
   gateway:
     <<: *after-migration
-    command: [gateway, --listen, "0.0.0.0:8443", --port, "6066"]
+    command: [gateway, --listen, "0.0.0.0:8443", --name, "${GATEWAY_NAME:-localhost}", --port, "6066"]
     ports: ["${GATEWAY_ADDRESS:-127.0.0.1}:${GATEWAY_PORT:-8443}:8443"]
     volumes: [gateway:/var/lib/stocktake]  # The certificate authority.
 

@@ -201,7 +201,7 @@ def test_up_adds_and_removes_workers_beside_running_servers(local):
     local.run("up", "--detach", "--workers", 2)
     with_two = pids(local)
     assert {process.state for process in describe(local.home)} == {"running"}
-    assert with_two.keys() >= {"inventory-1", "inventory-2", "registry", "gateway"}
+    assert with_two.keys() >= {"inventory-1", "inventory-2", "registry", "gateway", "web"}
 
     local.run("up", "--detach", "--workers", 1)
     wait_until(lambda: is_gone(with_two["inventory-2"]))

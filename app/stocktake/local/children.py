@@ -63,8 +63,14 @@ def programs(home: Home, profile: Profile, urls: Mapping[str, str]) -> list[Chil
         launch = stocktake(home, urls, "gateway", "--listen", f"{HOST}:{port}", "--port", str(status))
         return Child("gateway", launch, status, gateway_url(profile), (port,), ready_page="/readyz")
 
+    def web() -> Child:
+        port = profile.port("web")
+        launch = stocktake(home, urls, "web", "--listen", f"{HOST}:{port}")
+        return Child("web", launch, port, f"http://{HOST}:{port}")
+
     return [
         *(worker(f"inventory-{number}", "inventory") for number in range(1, profile.workers + 1)),
         worker("registry", "registry"),
         gateway(),
+        web(),
     ]
