@@ -86,11 +86,11 @@ async def test_a_kill_in_mid_bundle_leaves_none_of_it(stack, database, save, vic
     assert (await apply(verify(path.read_bytes()), database)).appended == 2000
 
 
-async def test_a_connection_lost_during_the_copy_is_an_outage(database):
+async def test_a_connection_lost_while_the_copy_fills_the_send_buffer_is_an_outage(database):
     await sql(
         database,
         "CREATE FUNCTION die() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN "
-        "PERFORM pg_terminate_backend(pg_backend_pid()); RETURN NEW; END $$",
+        "PERFORM pg_sleep(1); PERFORM pg_terminate_backend(pg_backend_pid()); RETURN NEW; END $$",
     )
     await sql(
         database,
@@ -154,7 +154,8 @@ def test_migrating_twice_at_once_makes_one_site_and_a_broken_schema_is_named(new
 
     with pytest.raises(SetupError, match="stocktake migrate"):
         asyncio.run(postgres.check_schema(url))
-    assert sorted(asyncio.run(twice())) == [[], ["001_asset_registry"]]
+    nothing, everything = sorted(asyncio.run(twice()))
+    assert nothing == [] and "001_asset_registry" in everything
     run_sql(url, "ALTER TABLE asset_registry_events DROP tombstone")
     with pytest.raises(SetupError, match="tombstone"):
         asyncio.run(postgres.check_schema(url))

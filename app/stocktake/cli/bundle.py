@@ -3,10 +3,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from stocktake.cli.agent import gateway_options
 from stocktake.cli.options import DURATION, Command, format_option, with_settings
 from stocktake.cli.output import counted, print_listing, say
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from stocktake.settings import Settings
 
 _HASH = re.compile(r"(?:sha256:|asset-inventory-sync:)?([0-9a-f]{64})")
@@ -115,10 +118,7 @@ def apply(
 @click.option("--agent", help="The key on the topic. Default: each bundle's producer_id.")
 @click.option("--wait", is_flag=True, help="Wait for the registry worker, and print each outcome.")
 @click.option("--timeout", type=DURATION, default="2m", show_default=True, help="For each outcome.")
-@click.option("--credentials", metavar="DIR", help="Go through the gateway, as this enrolled agent.")
-@click.option(
-    "--gateway", metavar="URL", envvar="STOCKTAKE_GATEWAY", show_envvar=True, help="https://HOST:PORT"
-)
+@gateway_options
 @with_settings
 def publish(
     settings: "Settings",
@@ -129,12 +129,11 @@ def publish(
     agent: str | None,
     wait: bool,
     timeout: int,
-    credentials: str | None,
+    credentials: "Path | None",
     gateway: str | None,
 ) -> None:
     """Verify bundles and send them to the registry worker, in chain order."""
     import asyncio
-    from pathlib import Path
 
     from stocktake.cli.bundle_files import BundleFiles
     from stocktake.cli.bundle_publishing import through_broker, through_gateway
@@ -150,7 +149,7 @@ def publish(
     try:
         if any(files):
             asyncio.run(
-                through_gateway(gateway, Path(credentials), files, rows)
+                through_gateway(gateway, credentials, files, rows)
                 if credentials and gateway
                 else through_broker(settings, files, rows, agent, timeout / SECOND if wait else None)
             )

@@ -1,5 +1,6 @@
 """A connection to Postgres that raises our errors in place of the driver's."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
@@ -46,8 +47,21 @@ class Connection:
             return await self._driver.fetchval(query, *arguments)
 
     async def copy(self, table: str, columns: Sequence[str], rows: Iterable[tuple[object, ...]]) -> None:
-        with self._errors():
-            await self._driver.copy_records_to_table(table, columns=columns, records=rows)
+        # While its send buffer is full, the driver notices neither its timeout nor a lost connection.
+        deadline, is_copying = asyncio.timeout(_STATEMENT_SECONDS), True
+
+        def give_up(_: object) -> None:
+            if is_copying and not deadline.expired():
+                deadline.reschedule(0)
+
+        self._driver.add_termination_listener(give_up)
+        try:
+            with self._errors():
+                async with deadline:
+                    await self._driver.copy_records_to_table(table, columns=columns, records=rows)
+        finally:
+            is_copying = False
+            self._driver.remove_termination_listener(give_up)
 
     async def lock(self, name: str) -> None:
         """Wait for a lock that lasts until the outermost transaction ends."""
@@ -78,6 +92,9 @@ class Connection:
         try:
             with _server_errors():
                 yield
+        except UnavailableError:
+            self._driver.terminate()  # Do not wait on it for a rollback.
+            raise
         except (asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
             # The driver reports a lost connection with the same classes as its own misuse.
             if self._driver.is_closed() or isinstance(error, asyncpg.InternalClientError):
@@ -110,7 +127,7 @@ def _server_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UnavailableError("Postgres", str(error) or "it did not answer in time") from None
+        raise UnavailableError("Postgres", str(error) or "it stopped answering") from None
     except asyncpg.PostgresError as error:
         code = error.sqlstate or ""
         if code.startswith(_PASSING):
