@@ -53,6 +53,7 @@ def up(home: Path, detach: bool, services_only: bool, workers: int | None, saved
     from stocktake.local import processes, stack
     from stocktake.local.downloads import Downloads
     from stocktake.local.home import Home
+    from stocktake.local.sign_in import owner_link
 
     if services_only and workers:
         raise click.UsageError("--services-only starts no workers, so leave out --workers")
@@ -63,6 +64,8 @@ def up(home: Path, detach: bool, services_only: bool, workers: int | None, saved
     say(f"Starting the local stack in {home}")
     was_down = stack.up(place, Downloads(say, saved), services_only=services_only, workers=workers)
     print_table(map(asdict, stack.describe(home)), ["name", "state", "pid", "address"])
+    if link := owner_link(place):
+        click.echo(f"Sign in to the pages: {link}")
     if detach or not was_down:
         say(f"The stack is {'up' if was_down else 'already up'}. Stop it with: stocktake down")
         return

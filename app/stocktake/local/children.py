@@ -66,7 +66,7 @@ def programs(home: Home, profile: Profile, urls: Mapping[str, str]) -> list[Chil
     def web() -> Child:
         port = profile.port("web")
         launch = stocktake(home, urls, "web", "--listen", f"{HOST}:{port}")
-        return Child("web", launch, port, f"http://{HOST}:{port}")
+        return Child("web", launch, port, f"http://{HOST}:{port}", ready_page="/readyz")
 
     return [
         *(worker(f"inventory-{number}", "inventory") for number in range(1, profile.workers + 1)),

@@ -1,0 +1,77 @@
+"""Answer a view as a page, as JSON or as CSV, within the tenants of the token."""
+
+import asyncio
+import csv
+import io
+from collections.abc import Sequence
+
+from aiohttp import web
+
+from stocktake.errors import InputError
+from stocktake.settings import Settings
+from stocktake.stores.clickhouse.reads import Tenants
+from stocktake.stores.postgres.tokens import Token
+from stocktake.text import csv_cell
+from stocktake.web.access import identify
+from stocktake.web.parameters import read_all
+from stocktake.web.rendering import render
+from stocktake.web.views import API, Answer, NotFoundError, Question, View
+
+SETTINGS = web.AppKey("settings", Settings)
+
+
+async def respond(view: View, request: web.Request) -> web.Response:
+    token = await identify(request)
+    try:
+        return await _answer(view, request, token)
+    except InputError as error:
+        if request.path.startswith(API):
+            raise
+        # A view with a form shows it again, with what was typed.
+        is_missing = isinstance(error, NotFoundError)
+        template = f"{view.name}.html" if not (is_missing or view.is_of_one_asset) else "error.html"
+        values = {"heading": "Not found" if is_missing else "That cannot be answered", "error": str(error)}
+        return render(request, template, status=404 if is_missing else 400, token=token, **values)
+
+
+async def _answer(view: View, request: web.Request, token: Token) -> web.Response:
+    arguments = read_all(view.parameters, list(request.query.items())) | request.match_info
+    if any("\0" in part for part in request.match_info.values()):
+        raise NotFoundError("nothing has that name")
+    form = arguments["format"] or ("json" if request.path.startswith(API) else "page")
+    if form == "csv":
+        arguments |= {"limit": None, "after": None}
+    tenants = _narrow(token, arguments["tenant"])
+    question = Question(request.app[SETTINGS], tenants, form == "page", arguments)
+    answer = await view.answer(question)
+    if form == "csv":
+        return web.Response(
+            text=await asyncio.to_thread(_csv, view, answer),
+            content_type="text/csv",
+            headers={"Content-Disposition": f'attachment; filename="{view.name}.csv"'},
+        )
+    rows, cursor = await asyncio.to_thread(view.page, answer.rows, arguments["after"], arguments["limit"])
+    if form == "json":
+        return web.json_response({"items": rows, "next": cursor, **answer.about})
+    values = {"rows": rows, "total": len(answer.rows), "cursor": cursor, **answer.about, **answer.shown}
+    if view.is_of_one_asset:  # Its tenant names the asset, and should not narrow the pages that follow.
+        values["tenant"] = None
+    return render(request, f"{view.name}.html", status=200, token=token, error=None, **values)
+
+
+def _narrow(token: Token, tenant: str | None) -> Tenants:
+    if tenant is None:
+        return token.tenants
+    allowed: Sequence[str] = [tenant] if token.tenants is None else token.tenants
+    if tenant not in allowed:
+        raise NotFoundError("this token does not cover that tenant")
+    return [tenant]
+
+
+def _csv(view: View, answer: Answer) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(answer.columns)
+    for row in sorted(answer.rows, key=view.key):
+        writer.writerow([csv_cell(row.get(column)) for column in answer.columns])
+    return text.getvalue()

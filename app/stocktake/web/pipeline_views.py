@@ -1,0 +1,131 @@
+"""The registry's chains, the quarantine and the workers."""
+
+import asyncio
+from collections import Counter
+from contextlib import aclosing
+from dataclasses import asdict
+from typing import Any
+
+from stocktake.errors import InputError, SetupError, UnavailableError
+from stocktake.registry.audit import Auditor
+from stocktake.registry.listing import EVENT_FIELDS, event_row
+from stocktake.stores.postgres import reads
+from stocktake.stores.postgres.connection import connect
+from stocktake.stores.postgres.head_pages import heads_after
+from stocktake.streams.feeds import TOPICS, feed_status, feeds_of
+from stocktake.streams.quarantine import Entry, read_entries
+from stocktake.times import parse_time
+from stocktake.web.parameters import Parameter
+from stocktake.web.views import Answer, NotFoundError, Question, View, by
+
+_ENTRY_FIELDS = (
+    "topic",
+    "partition",
+    "offset",
+    "received_at",
+    "tenant_id",
+    "agent_id",
+    "reason",
+    "detail",
+    "size",
+)
+_STATUS_FIELDS = ("worker", "state", "quarantined")
+_OPERATOR_FIELDS = ("topic", "group", "members", "lag", "overtaken")
+
+
+async def _registry(question: Question) -> Answer:
+    after = question["after"] or ["", ""]
+    if len(after) != 2 or not all(isinstance(part, str) and "\0" not in part for part in after):
+        raise InputError("after: must be the `next` of an earlier answer of this view")
+    rows = []
+    async with (
+        connect(question.settings.postgres) as connection,
+        aclosing(heads_after(connection, question.tenants, after)) as heads,
+    ):
+        async for head in heads:
+            rows.append(event_row(head))
+            if question["limit"] and len(rows) > question["limit"]:
+                break
+    return Answer(rows, EVENT_FIELDS)
+
+
+async def _chain(question: Question) -> Answer:
+    if not (question["tenant"] and question["asset"]):
+        raise InputError("a chain is named by both tenant and asset")
+    rows, auditor = [], Auditor([])
+    async with connect(question.settings.postgres) as connection:
+        async for stored in reads.chains(connection, question["tenant"], question["asset"]):
+            auditor.add(stored)
+            rows.append(event_row(stored))
+    if not rows:
+        raise NotFoundError("the registry has no such asset")
+    faults = [finding._asdict() for finding in auditor.findings()]
+    return Answer(rows, EVENT_FIELDS, {"faults": faults}, {"head": rows[-1]})
+
+
+async def _visible_entries(question: Question, feed: str) -> list[Entry]:
+    """An entry whose tenant is unknown could be anyone's, so only a token for all of them sees it."""
+    entries = await read_entries(question.settings.broker, TOPICS[feed])
+    return [entry for entry in entries if question.may_see(entry.tenant_id)]
+
+
+async def _quarantine(question: Question) -> Answer:
+    feeds = await asyncio.gather(*(_visible_entries(question, feed) for feed in feeds_of(question.settings)))
+    entries = [entry for feed in feeds for entry in feed]
+    rows = [entry.as_row() for entry in entries if question["reason"] in (None, entry.reason)]
+    return Answer(rows, _ENTRY_FIELDS, {"reasons": dict(Counter(entry.reason for entry in entries))})
+
+
+async def _status(question: Question) -> Answer:
+    shares: dict[str, list[dict[str, Any]]] = {}
+
+    async def describe(name: str) -> dict[str, Any]:
+        try:
+            feed = await feed_status(question.settings, name)
+        except (UnavailableError, SetupError) as error:
+            state = f"cannot reach {error.service}" if isinstance(error, UnavailableError) else "not set up"
+            return {"worker": name, "state": state, "quarantined": None}
+        row = {"worker": name, "state": "running" if feed.members else "stopped"}
+        if question.tenants is not None:  # Lag and totals would tell how much the others send.
+            return row | {"quarantined": len(await _visible_entries(question, name))}
+        shares[name] = [asdict(member) for member in feed.members]
+        figures = feed.topic.name, feed.group, len(feed.members), feed.lag, feed.overtaken
+        return (
+            row
+            | {"quarantined": feed.quarantined.total()}
+            | dict(zip(_OPERATOR_FIELDS, figures, strict=True))
+        )
+
+    rows = await asyncio.gather(*map(describe, feeds_of(question.settings)))
+    columns = _STATUS_FIELDS + (_OPERATOR_FIELDS if question.tenants is None else ())
+    return Answer(rows, columns, shown={"shares": shares})
+
+
+VIEWS = [
+    View("registry", "/registry", "The latest event of each chain.", _registry, by("tenant_id", "asset_id")),
+    View(
+        "chain",
+        "/registry/chain",
+        "One asset's chain, newest first, with its hashes recomputed.",
+        _chain,
+        lambda row: [-row["position"]],
+        [Parameter("asset", "The asset's id. It and `tenant` are required.")],
+        {"faults": "What recomputing the hashes and links found. Empty if the chain is intact."},
+    ),
+    View(
+        "quarantine",
+        "/quarantine",
+        "Refused records and bundles, newest first.",
+        _quarantine,
+        lambda row: [-parse_time(row["received_at"]), row["topic"], row["partition"], -row["offset"]],
+        [Parameter("reason", "Only this reason.")],
+        {"reasons": "How many entries have each reason."},
+    ),
+    View(
+        "status",
+        "/status",
+        "The workers. Lag is shown only to a token for all tenants.",
+        _status,
+        by("worker"),
+    ),
+]
