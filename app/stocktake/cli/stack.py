@@ -120,9 +120,9 @@ def download(folder: Path) -> None:
 
     That machine must have the same system, processor type and Python version as this one.
     """
-    from stocktake.local import offline
+    from stocktake.local.offline import COMMANDS, save_everything
 
-    offline.save_everything(folder, say)
+    save_everything(folder, say)
     say("Saved. Carry the folder over, and there run:")
-    for command in offline.COMMANDS:
+    for command in COMMANDS:
         say(f"  {command}")
