@@ -10,7 +10,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
@@ -21,6 +21,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from bench.fleet import Scan
+from stocktake.errors import UnavailableError
 from stocktake.stores.clickhouse import schema
 from stocktake.stores.clickhouse.connection import ClickHouse
 from stocktake.streams import progress
@@ -182,20 +183,26 @@ def _measure(
 
     lines = f"SELECT agent_id, kind, max(scanned_at) AS line FROM asset_inventory_scans{suffix} GROUP BY ALL"
     with ClickHouse(url) as store:
-        until(
-            lambda: any(each.partitions for each in asyncio.run(progress.members(stack.broker, group))), 0.02
-        )
+        until(lambda: _has_partitions(stack, group), 0.02)
         before = clocks()
         until(lambda: store.query(f"SELECT sum(toUInt32(line)) FROM ({lines})") == [(load.total(0),)], 0.1)
         spent = [now - then for now, then in zip(clocks(), before, strict=True)]
-        found = store.query(
-            f"""SELECT count(), sumIf(CRC32(concat({prefix}name, {prefix}version)), toString(kind) IN ('package', '3'))
-            FROM (SELECT * FROM asset_inventory{suffix} FINAL) AS items JOIN ({lines}) AS lines USING (agent_id, kind)
-            WHERE last_seen >= line"""
-        )
+        rows = f"""SELECT count(),
+                sumIf(CRC32(concat({prefix}name, {prefix}version)), toString(kind) IN ('package', '3'))
+            FROM (SELECT * FROM asset_inventory{suffix} FINAL) AS items
+            JOIN ({lines}) AS lines USING (agent_id, kind) WHERE last_seen >= line"""
+        if not worker:  # The engine can write a scan before its items. That wait is not held against it.
+            time.sleep(3)
+        found = store.query(rows)
     if found != [(load.total(1), load.total(2))]:
         raise SystemExit(f"{name} holds the wrong rows: {found[0][0]:,} where {load.total(1):,} were sent")
     return Result(name, load.items, *spent, peak)
+
+
+def _has_partitions(stack: Stack, group: str) -> bool:
+    with suppress(UnavailableError):  # A new broker has no group coordinator yet.
+        return any(each.partitions for each in asyncio.run(progress.members(stack.broker, group)))
+    return False
 
 
 @cache
@@ -224,10 +231,10 @@ def _go_projector() -> Path:
         raise SystemExit("the Go projector needs `go` on PATH")
     build = Path(__file__).parents[1] / "build/go-projector"
     shutil.copytree(_PEERS / "go-projector", build, dirs_exist_ok=True)
-    protoc = "-m grpc_tools.protoc -I. --plugin=./protoc-gen-go --go_out=. --go_opt=module=baseline inventory.proto"
+    options = ["--plugin=./protoc-gen-go", "--go_out=.", "--go_opt=module=baseline"]
     for command in (
         ["go", "build", "-o", "protoc-gen-go", "google.golang.org/protobuf/cmd/protoc-gen-go"],
-        [sys.executable, *protoc.split()],
+        [sys.executable, "-m", "grpc_tools.protoc", "-I.", *options, "inventory.proto"],
         ["go", "build", "-o", "go-projector", "."],
     ):
         subprocess.run(command, cwd=build, check=True, env=os.environ | {"GOFLAGS": "-buildvcs=false"})

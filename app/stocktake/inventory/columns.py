@@ -62,6 +62,8 @@ def from_protobuf(kind: Kind, bodies: Sequence[bytes]) -> Columns:
     lists = batch.column("items")
     items = lists.flatten().field(kind.name)
     fields = {field.name: items.field(field.name) for field in kind.fields}
+    # ptars marks elements as never null, and columns must be of one type to be joined with JSON's.
+    fields |= {f.name: fields[f.name].cast(ARROW_TYPES[f.type]) for f in kind.fields if f.type in LIST_TYPES}
     of_other_kind = items.is_null().to_numpy(zero_copy_only=False) if items.null_count else None
     return Columns(fields, np.diff(lists.offsets.to_numpy()).astype(np.int64), refusals, of_other_kind)
 
