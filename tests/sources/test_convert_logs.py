@@ -77,3 +77,11 @@ def test_the_query_pack_can_be_printed():
     command = [sys.executable, "-m", "stocktake", "convert", "--osquery-pack"]
 
     assert b"deb_packages" in subprocess.run(command, capture_output=True, check=True).stdout
+
+
+def test_rotated_logs_in_a_folder_are_read_oldest_first(tmp_path):
+    (logs := tmp_path / "logs").mkdir()
+    for age, (suffix, name) in enumerate([("", "live"), (".2", "newer"), (".10", "old")]):
+        (logs / f"results.log{suffix}").write_text(snapshot("web-1", name, at=STARTED - age))
+    records = run(logs, "--home", tmp_path).records
+    assert [names(each["items"]) for each in records] == [["old"], ["newer"], ["live"]]

@@ -7,6 +7,7 @@ head to `_convert_file` or, for a JSON document, the key that marks it to `_Mark
 """
 
 import io
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -72,10 +73,19 @@ def _files(paths: Iterable[str], report: Report) -> Iterator[str]:
     for path in paths:
         if path == STANDARD_INPUT or not Path(path).is_dir():
             yield path
-        elif found := sorted(_files_under(path, report)):
+        elif found := sorted(_files_under(path, report), key=_oldest_rotation_first):
             yield from found
         else:
             report.drop(path, "holds no files")
+
+
+def _oldest_rotation_first(path: str) -> tuple[str, float]:
+    """By name, except that results.log comes after results.log.2.gz, .1 and -20270101, which it once was."""
+    if numbered := re.fullmatch(r"(.*\.log)\.(\d{1,4})(\.gz)?", path):
+        return numbered[1], -int(numbered[2])
+    if dated := re.fullmatch(r"(.*\.log)[-.](\d{8})(\.gz)?", path):
+        return dated[1], int(dated[2])
+    return path, math.inf
 
 
 def _files_under(top: str, report: Report) -> Iterator[str]:
