@@ -14,6 +14,9 @@ test: $(DEV_INSTALLED)  ## Run the tests, on real servers that they start themse
 test-faults: $(DEV_INSTALLED)  ## Run the long fault scenarios
 	$(BIN)/pytest -m slow
 
+soak: $(DEV_INSTALLED)  ## Random faults under load
+	$(BIN)/python -m tests.faults.soak
+
 test-redpanda: $(DEV_INSTALLED)  ## Run the tests against the servers of docker/
 	docker/test.sh
 

@@ -35,7 +35,7 @@ def with_settings(command: Command) -> Command:
         try:
             return command(settings, **arguments)
         except UnavailableError as error:
-            if settings.is_local:
+            if settings.is_local and not arguments.get("credentials"):
                 error.add_note("Start the local stack with: stocktake up --detach")
             raise
 
