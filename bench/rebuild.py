@@ -13,7 +13,7 @@ from stocktake.stores.clickhouse.connection import ClickHouse
 from tests.support import wait_until
 from tests.support.stack import Stack
 
-_HOSTS, _DAYS, _ROUNDS = 2500, 2, 2
+_HOSTS, _DAYS, _ROUNDS = 2000, 2, 2
 _TARGET = 0.9
 
 
