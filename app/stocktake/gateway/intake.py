@@ -21,8 +21,18 @@ from stocktake.gateway.protocol import (
     RejectedError,
 )
 from stocktake.inventory import json_form, wire
+from stocktake.inventory.compose import retirement
 from stocktake.inventory.contents import check_items
-from stocktake.inventory.record import ID, Encoding, Reason, Reception, Record, check_envelope, check_sendable
+from stocktake.inventory.record import (
+    ID,
+    Encoding,
+    Origin,
+    Reason,
+    Reception,
+    Record,
+    check_envelope,
+    check_sendable,
+)
 from stocktake.streams.publisher import Outgoing
 from stocktake.streams.records import outgoing
 from stocktake.streams.roster import Admission
@@ -98,6 +108,11 @@ class Intake:
         for future, outcome in zip(futures, outcomes, strict=True):
             if not future.done():
                 future.set_result(outcome)
+
+
+def warm_up() -> None:
+    """Arrow's first call imports hundreds of modules, which the first agents would otherwise wait for."""
+    check_items(retirement(Origin("nobody", "nobody"), 0))
 
 
 def check_batches(

@@ -12,7 +12,7 @@ from typing import Any
 from aiohttp import web
 
 from stocktake.errors import SetupError
-from stocktake.gateway.intake import Intake
+from stocktake.gateway.intake import Intake, warm_up
 from stocktake.gateway.routes import Gateway
 from stocktake.operations import operations_routes
 from stocktake.streams.publisher import Publisher
@@ -37,6 +37,7 @@ async def run_gateway(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     _limit_open_files()
+    warm_up()
     await check_topics(broker, [AGENTS, INVENTORY, BUNDLES])
     async with AsyncExitStack() as stack:
         gateway = Gateway(Roster(), await stack.enter_async_context(Publisher(broker)), Intake(gateway_id))
