@@ -74,7 +74,16 @@ def stocktake() -> None:
     """Know what is installed on every machine you own."""
 
 
+class _WithoutPandas:
+    """pandas comes with the local ClickHouse. Arrow would load it, slowly, only to look for its types."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
 def main() -> None:
+    sys.meta_path.insert(0, _WithoutPandas())
     try:
         stocktake(prog_name="stocktake")
     except InputError as error:
