@@ -89,7 +89,9 @@ async def test_a_body_that_never_ends_is_given_up(site, agent):
     assert site.gateway.capacity.load.requests == 0
 
 
-async def test_nothing_is_acknowledged_or_piles_up_while_the_broker_is_stopped(own_stack, tmp_path, tenant):
+async def test_nothing_is_acknowledged_or_piles_up_while_the_broker_is_stopped(
+    own_stack, tmp_path, tenant, caplog
+):
     async with Site(own_stack.broker, tmp_path, tenant).running() as site:
         agent = await site.enroll()
         assert (await agent.post()).verdict == ACKNOWLEDGED
@@ -103,6 +105,7 @@ async def test_nothing_is_acknowledged_or_piles_up_while_the_broker_is_stopped(o
         assert {answer.verdict for answer in answers} == {(503, "backbone_unavailable", "5")}
         assert site.gateway.capacity.load.size == 0
         assert (await agent.request("GET", "/v1/descriptor")).status == 200
+        await until(lambda: "cannot follow the roster" in caplog.text)
         await asyncio.to_thread(outage.__exit__, None, None, None)
 
         site.gateway.publish_seconds = 120

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from stocktake.errors import SetupError, UnavailableError
 from stocktake.inventory.protos import message_class
 from stocktake.inventory.record import ID, Encoding
-from stocktake.streams.broker import reader
+from stocktake.streams.broker import broker_errors, reader
 from stocktake.streams.publisher import Outgoing, Publisher
 from stocktake.streams.topics import AGENTS, check_topics
 from stocktake.times import SECOND
@@ -95,28 +95,33 @@ class Roster:
             self.entries[agent_id] = replace(held, state=BLOCKED)
 
     async def follow(self, url: str) -> NoReturn:
-        """Keep up with the topic, through any outage."""
+        """Keep up with the topic, through any outage after the first connection."""
+        # One consumer for good: it reconnects by itself, and stopping it in an outage raises CancelledError.
+        async with reader(url) as consumer:
+            consumer.assign([_PARTITION])
+            while True:
+                try:
+                    with broker_errors():
+                        await self._follow_from_start(consumer)
+                except UnavailableError as error:
+                    log.warning("cannot follow the roster: %s", error)
+                    await asyncio.sleep(1)
+
+    async def _follow_from_start(self, consumer: Any) -> NoReturn:
+        # Read aside and swapped whole, or a revoked agent would be admitted again on the way.
+        self.entries = (await _read_whole(consumer)).entries
         while True:
-            try:
-                async with reader(url) as consumer:
-                    consumer.assign([_PARTITION])
-                    # Read aside and swapped whole, or a revoked agent would be admitted again on the way.
-                    self.entries = (await _read_whole(consumer)).entries
-                    while True:
-                        asked_at = time.monotonic()
-                        async with asyncio.timeout(_READ_SECONDS):
-                            await self._catch_up(consumer)
-                        self.confirm(asked_at)
-                        while time.monotonic() < asked_at + _CONFIRM_SECONDS:
-                            await self._poll(consumer)
-            except UnavailableError as error:
-                log.warning("cannot follow the roster: %s", error)
-                await asyncio.sleep(1)
+            asked_at = time.monotonic()
+            await self._catch_up(consumer)
+            self.confirm(asked_at)
+            while time.monotonic() < asked_at + _CONFIRM_SECONDS:
+                await self._poll(consumer)
 
     async def _catch_up(self, consumer: Any) -> None:
-        end = (await consumer.end_offsets([_PARTITION]))[_PARTITION]
-        while await consumer.position(_PARTITION) < end:
-            await self._poll(consumer)
+        async with asyncio.timeout(_READ_SECONDS):
+            end = (await consumer.end_offsets([_PARTITION]))[_PARTITION]
+            while await consumer.position(_PARTITION) < end:
+                await self._poll(consumer)
 
     async def _poll(self, consumer: Any) -> None:
         for message in (await consumer.getmany(timeout_ms=500, max_records=500)).get(_PARTITION, ()):
@@ -175,6 +180,6 @@ def _decode(value: bytes | None) -> Admission | None:
 
 async def _read_whole(consumer: Any) -> Roster:
     roster = Roster()
-    async with asyncio.timeout(_READ_SECONDS):
-        await roster._catch_up(consumer)
+    consumer.seek(_PARTITION, 0)
+    await roster._catch_up(consumer)
     return roster
