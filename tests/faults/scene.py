@@ -179,10 +179,13 @@ class Scene:
             if offset < max(committed.get(partition, 0), held.get(partition, 0))
         }
         assert passed <= self.stored() | self.quarantined().keys(), "a position passed an unwritten record"
-        lines = self.sql("SELECT agent_id, items FROM asset_inventory_scans WHERE tenant_id = %(tenant)s")
-        counts = "SELECT agent_id, count() FROM current_packages WHERE tenant_id = %(tenant)s GROUP BY 1"
-        current = dict(self.sql(counts))
-        assert not [agent for agent, items in lines if current.get(agent, 0) < items], "C: a line lacks items"
+        # Lines first. Since last_seen only rises, writes between the two reads cannot spoil the count.
+        mine = "WHERE tenant_id = %(tenant)s"
+        lines = self.sql(f"SELECT agent_id, scanned_at, items FROM asset_inventory_scans {mine}")
+        times = self.sql(f"SELECT agent_id, groupArray(last_seen) FROM asset_inventory {mine} GROUP BY 1")
+        seen = dict(times)
+        for agent, line, items in lines:
+            assert sum(at >= line for at in seen.get(agent, ())) >= items, "C: a line lacks its items"
 
     def check(self):
         """Invariants A to E, once the fault has healed."""

@@ -14,6 +14,7 @@ import click
 
 from tests.faults.proxy import END_OF_STREAM
 from tests.faults.scene import ITEMS, PROGRESS, SCANS, Scene, frozen, patiently, wait_until_ready
+from tests.support import wait_until
 from tests.support.stack import Stack
 
 
@@ -25,12 +26,15 @@ class Faults:
         self.workers = [scene.worker(), scene.worker()]
 
     def kill_a_worker_in_mid_batch(self):
-        trap = self._scene.proxy.stall(self._point())
-        trap.wait()
+        patiently(self._scene.wait_for_sharing, *self.workers)
+        traps = [self._scene.proxy.stall(self._point()) for _ in self.workers]
+        for trap in traps:  # Each holds one worker.
+            trap.wait()
         worker = self._take_worker()
         worker.kill()
         assert worker.wait() < 0
-        trap.release(forward=self._random.random() < 0.5)
+        for trap in traps:
+            trap.release(forward=self._random.random() < 0.5)
         self.workers.append(self._scene.worker())
 
     def stop_a_worker(self):
@@ -42,9 +46,9 @@ class Faults:
     def freeze_a_worker_past_its_session(self):
         sleeper = self._take_worker()
         with frozen(sleeper.pid):
-            self._scene.wait_for_sharing(*self.workers)
+            patiently(self._scene.wait_for_sharing, *self.workers)
         self.workers.append(sleeper)
-        self._scene.wait_for_sharing(*self.workers)
+        patiently(self._scene.wait_for_sharing, *self.workers)
 
     def stall_an_insert(self):
         trap = self._scene.proxy.stall(self._point())
@@ -56,7 +60,7 @@ class Faults:
         self._scene.proxy.lose_reply(self._point(), END_OF_STREAM).wait()
 
     def cut_the_connections(self):
-        assert self._scene.proxy.cut()
+        wait_until(self._scene.proxy.cut)
 
     def stop_clickhouse(self):
         with self._scene.stack.stopped("clickhouse"):
