@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import click
@@ -19,7 +20,11 @@ from stocktake.streams.publisher import Publisher
 from stocktake.streams.records import outgoing
 from stocktake.streams.topics import INVENTORY
 
-PEERS = {"go": race.run_go_projector, "engine": race.run_kafka_engine}
+PEERS = {
+    "go": race.run_go_projector,
+    "engine": race.run_kafka_engine,
+    "no-history": partial(race.run_stocktake, history=False),
+}
 
 
 @dataclass(frozen=True)

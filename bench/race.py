@@ -30,10 +30,18 @@ from stocktake.streams.publisher import Publisher
 from stocktake.streams.records import outgoing
 from stocktake.streams.topics import INVENTORY
 from stocktake.times import SECOND
-from tests.support.stack import Stack
+from tests.support.stack import COMMAND, Stack
 
 _PEERS = Path(__file__).parent / "peers"
 _GIVE_UP_SECONDS = 900
+# The worker less the tables behind history and search, to tell what those cost.
+_NO_HISTORY = """
+from stocktake import cli
+from stocktake.stores.clickhouse import writes
+assert writes._new_to_history
+writes._new_to_history = lambda *arguments: []
+cli.main()
+"""
 
 
 @dataclass
@@ -121,12 +129,14 @@ def scratch_database(stack: Stack) -> Iterator[str]:
             store.query(f"DROP DATABASE {name} SYNC")
 
 
-def run_stocktake(stack: Stack, load: Load) -> Result:
+def run_stocktake(stack: Stack, load: Load, *, history: bool = True) -> Result:
+    name, command = ("stocktake", COMMAND) if history else ("no history", [sys.executable, "-c", _NO_HISTORY])
     with scratch_database(stack) as url:
         schema.migrate(url)
-        worker = stack.spawn("worker", "inventory", env={"STOCKTAKE_CLICKHOUSE": url})
+        env = stack.env | {"STOCKTAKE_CLICKHOUSE": url}
+        worker = subprocess.Popen([*command, "worker", "inventory"], env=env, stderr=subprocess.DEVNULL)
         with _stopping(worker):
-            return _measure("stocktake", stack, url, schema.Generation(1).group, load, worker, "", "_g1")
+            return _measure(name, stack, url, schema.Generation(1).group, load, worker, "", "_g1")
 
 
 def run_go_projector(stack: Stack, load: Load) -> Result:
