@@ -77,8 +77,8 @@ def create(
 
     if bool(tenants) == all_tenants:
         raise click.UsageError("say what it may read: either --tenant or --all-tenants")
-    if not all(text and text.isprintable() for text in (name, *tenants)):
-        raise click.UsageError("a name or a tenant must be printable text, and not empty")
+    if not all(text and text.encode(errors="ignore").decode() == text for text in (name, *tenants)):
+        raise click.UsageError("a name or a tenant must be valid text, and not empty")
     if expires is not None and not 0 < expires <= _LONGEST_LIFETIME_DAYS * DAY:
         raise click.BadParameter(f"must be from 1s to {_LONGEST_LIFETIME_DAYS}d", param_hint="--expires")
     lifetime = timedelta(microseconds=expires // 1000) if expires else None

@@ -35,7 +35,8 @@ async def respond(view: View, request: web.Request) -> web.Response:
 
 
 async def _answer(view: View, request: web.Request, token: Token) -> web.Response:
-    arguments = read_all(view.parameters, list(request.query.items())) | request.match_info
+    arguments = read_all(view.parameters, list(request.query.items()))
+    arguments.update(request.match_info)
     if any("\0" in part for part in request.match_info.values()):
         raise NotFoundError("nothing has that name")
     form = arguments["format"] or ("json" if request.path.startswith(API) else "page")

@@ -14,4 +14,4 @@ def axis_top(days: Sequence[Day]) -> int:
     """The first round number that holds the busiest day, and whose half is whole."""
     highest = max(day.added + day.removed + day.changed for day in days)
     tops = (step * 10**power for power in count() for step in (2, 4, 6, 8, 10, 12, 16))
-    return next(top for top in tops if top >= highest)
+    return int(next(top for top in tops if top >= highest))

@@ -129,7 +129,10 @@ async def _find(question: Question) -> Answer:
     shown: dict[str, Any] = {"kind": kind, "show": show}
     if question.is_page:  # The chart also shows the versions outside the range, which is where to upgrade to.
         shown["inside"] = {each[:3]: each.comparable for each in answer.spread()}
-        shown["spread"] = (await run(None) if question["range"] else answer).spread()
+        spread = (await run(None) if question["range"] else answer).spread()
+        shown["spread"] = sorted(
+            spread, key=lambda each: (True, False, None).index(shown["inside"].get(each[:3]))
+        )
     return Answer(rows, columns, {"coverage": coverage}, shown)
 
 

@@ -32,10 +32,12 @@ def read_all(parameters: Sequence[Parameter], given: Sequence[tuple[str, str]]) 
         raise InputError("a parameter may be given only once")
     values = {}
     for parameter in parameters:
-        text = texts.get(parameter.name, "").strip(" ") or parameter.default
+        text = texts.get(parameter.name) or parameter.default
         try:
             if "\0" in text:
                 raise ValueError("may not hold a NUL character")
+            if parameter.read is not str:  # A tenant's name may end in a space.
+                text = text.strip() or parameter.default
             values[parameter.name] = parameter.read(text) if text else None
         except (ValueError, InputError) as error:
             raise InputError(f"{parameter.name}: {error}") from None
