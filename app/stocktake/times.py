@@ -8,6 +8,7 @@ MINUTE = 60 * SECOND
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 
+VALID_SECONDS = range(-62_135_596_800, 253_402_300_800)  # The years 1 to 9999.
 RFC_3339 = r"(\d{4}-\d\d-\d\d)[Tt ](\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?([Zz]|[+-]\d\d:\d\d)"
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -19,7 +20,10 @@ def parse_time(text: str) -> int:
     if not (match := _RFC_3339.fullmatch(text)):
         raise ValueError("must be an RFC 3339 time with a zone, such as 2027-01-02T10:00:00Z")
     day, clock, fraction, zone = match.groups("")
-    return from_datetime(datetime.fromisoformat(f"{day}T{clock}{zone.upper()}")) + int(fraction.ljust(9, "0"))
+    whole = from_datetime(datetime.fromisoformat(f"{day}T{clock}{zone.upper()}"))
+    if whole // SECOND not in VALID_SECONDS:
+        raise ValueError("must be between the years 1 and 9999")
+    return whole + int(fraction.ljust(9, "0"))
 
 
 def format_time(instant: int) -> str:

@@ -53,6 +53,8 @@ CREATE TABLE asset_registry_bundles (
     previous_bundle_hash text,
     since_event_hash text,
     producer_id text NOT NULL,
+    -- Its predecessor never came, but another bundle of the producer's carried that one's last event.
+    gap_closed boolean NOT NULL DEFAULT false,
     applied_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (tenant_id, bundle_hash)
 );

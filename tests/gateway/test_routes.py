@@ -142,3 +142,10 @@ async def test_a_bundle_needs_the_right_the_tenant_and_true_hashes(site):
     async with sender.client() as client:
         await client.send_bundle(bundle)
     assert [(each.key, each.value) for each in await site.published()] == [(sender.id.encode(), bundle)]
+
+
+async def test_an_agent_cannot_retire_itself(site, agent):
+    answer = await agent.post(batch([scan(collection={"collector": "stocktake.retire"})]))
+
+    assert (answer.fields["code"], answer.fields["field"]) == ("invalid_record", "collection.collector")
+    assert await site.published() == []

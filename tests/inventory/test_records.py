@@ -301,3 +301,16 @@ def test_the_json_schema_takes_what_we_take_and_refuses_a_typo(value):
     validator = jsonschema.Draft202012Validator(record_schema())
     assert validator.is_valid(value)
     assert not validator.is_valid(value | {"items": [{"name": "x", "nmae": "x"}]})
+
+
+def test_protobuf_that_would_crash_the_column_decoder_is_refused():
+    good = as_protobuf(record("t", "a", []))
+    endless_name = bytes.fromhex("4a0e92010b0affffffffffffffffff01")
+    nested_groups = b"\x92\x01\xc0\x9a\x0c" + b"\x7b" * 200_000
+    outcomes = fold(good + endless_name, good + b"\x4a\xc5\x9a\x0c" + nested_groups, good)
+    assert [getattr(each, "where", "stored") for each in outcomes] == ["items", "items", "stored"]
+
+
+def test_a_time_whose_zone_takes_it_before_year_1_is_refused():
+    value = one("package") | {"collected_at": "0001-01-01T00:00:00+01:00"}
+    assert refusal(as_json(value)) == ("contract_violation", "collected_at")

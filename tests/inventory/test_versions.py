@@ -66,3 +66,8 @@ def test_what_is_no_version_is_neither_inside_nor_outside_and_sorts_first(manage
 def test_an_unreadable_range_is_refused_with_an_example(text):
     with pytest.raises(InputError, match=r"such as '>=2\.0,<2\.17\.1'"):
         Range.parse(text)
+
+
+@pytest.mark.parametrize("manager", ["", "maven"])
+def test_a_commit_hash_is_never_passed_as_safe(manager):
+    assert Range.parse("<2.17").contains("5e3a9f1", manager) is None

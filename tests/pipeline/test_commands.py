@@ -148,3 +148,19 @@ def test_help_loads_no_heavy_library():
         "msgspec",
         "clickhouse_driver",
     }
+
+
+def test_a_retirement_is_no_full_scan_once_the_asset_reports_again(workers, tenant):
+    workers.run("send", "-", input=lines(record(tenant, "a", [package("curl")])))
+    settle(workers)
+    workers.run("retire", "a", "--tenant", tenant)
+    workers.run("send", "-", input=lines(record(tenant, "a", [package("vim")], mode="delta")))
+    settle(workers)
+    for when in ([], ["--at", "now"]):
+        shown = workers.json("show", "a", "--tenant", tenant, *when)
+        assert [(row["name"], row["scanned_at"]) for row in shown] == [("vim", None)]
+
+
+def test_an_argument_that_is_not_utf8_is_a_usage_error(stack):
+    done = stack.run("collect", "--kind", "kernel", "--tenant", "caf\udce9", check=False)
+    assert (done.returncode, "not UTF-8" in done.stderr) == (2, True)

@@ -8,6 +8,8 @@ import asyncpg
 import pytest
 
 from stocktake.bundles import BundleRefusedError, SetupError, UnavailableError, apply, verify
+from stocktake.registry.canonical import Dialect
+from stocktake.registry.export import Cursor, seal
 from stocktake.stores import postgres
 from stocktake.stores.postgres.registry import open_registry
 from tests.registry.making import CASES, VECTORS, bundle, chain, event, run_sql, sql, stored_state
@@ -175,3 +177,12 @@ def test_the_documented_example_runs(stack, database):
     printed = subprocess.check_output(command, env=stack.env | {"STOCKTAKE_POSTGRES": database}, text=True)
 
     assert "1 appended, 0 skipped" in printed
+
+
+async def test_a_lost_bundle_is_named_even_if_its_last_event_is_one_of_ours(database):
+    ours, theirs = event("t", "ours"), event("t", "theirs")
+    await apply(verify(bundle([ours])), database)
+    lost = Cursor(2, ours.event_hash, f"sha256:{'0' * 64}")
+    later, _ = seal([theirs], Dialect.DEFAULT, tenant_id="t", producer_id="other-site", after=lost)
+
+    assert (await apply(verify(later), database)).missing_bundle == lost.bundle_hash

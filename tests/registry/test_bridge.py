@@ -3,6 +3,7 @@ from dataclasses import replace
 from stocktake.registry.bridge import next_event
 from stocktake.registry.host_node import HostNode, Scan, read_node
 from stocktake.times import DAY, parse_time
+from tests.registry.making import event
 
 NOW = parse_time("2027-01-02T10:00:00Z")
 CURL = {"name": "curl", "version": "7.88.1+deb12", "manager": "dpkg"}
@@ -57,3 +58,9 @@ def test_a_retired_host_gets_one_tombstone_and_can_come_back():
 
 def test_two_sites_never_share_a_chain():
     assert host().asset_id != replace(host(), site_id="site-2").asset_id
+
+
+def test_whatever_another_site_appended_the_host_is_still_recorded():
+    unreadable = {"attributes": {"source": "stocktake"}}
+    for head in (event("acme", "a", **unreadable), event("acme", "a", second=251_600_000_000)):
+        assert parse_time(next_event(host(), head, NOW).occurred_at) == NOW

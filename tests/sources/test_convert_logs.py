@@ -85,3 +85,12 @@ def test_rotated_logs_in_a_folder_are_read_oldest_first(tmp_path):
         (logs / f"results.log{suffix}").write_text(snapshot("web-1", name, at=STARTED - age))
     records = run(logs, "--home", tmp_path).records
     assert [names(each["items"]) for each in records] == [["old"], ["newer"], ["live"]]
+
+
+def test_an_odd_stamp_costs_at_most_its_own_line(tmp_path):
+    huge = snapshot("a", "x").replace('"unixTime"', f'"epoch": {2**64}, "unixTime"')
+    (tmp_path / "log").write_text(huge + snapshot("HOST", "curl").replace("HOST", "h\\ud800"))
+
+    result = run(tmp_path / "log", "--home", tmp_path)
+
+    assert (result.exit_code, names(result.items())) == (1, ["curl"])

@@ -90,6 +90,10 @@ def main() -> None:
         _fail(error, EXIT_REFUSED)
     except SettingsError as error:
         _fail(error, EXIT_USAGE)
+    except UnicodeEncodeError as error:
+        if not any("\udc80" <= character <= "\udcff" for character in "".join(sys.argv)):
+            raise
+        _fail(SettingsError(f"an argument is not UTF-8 text ({error.reason})"), EXIT_USAGE)
     except (UnavailableError, SetupError) as error:
         _fail(error, EXIT_UNREACHABLE)
     except OSError as error:  # The stores and the broker translate theirs, so this is about a file.

@@ -140,8 +140,6 @@ def publish(
     from stocktake.registry.contract import MAX_TOPIC_BYTES
     from stocktake.times import SECOND
 
-    if credentials and not gateway:
-        raise click.UsageError("--credentials needs the gateway's address: set STOCKTAKE_GATEWAY")
     if credentials and (wait or agent):
         raise click.UsageError("--wait and --agent need the broker itself, so not with --credentials")
     files = BundleFiles(paths, tenant, expect, MAX_TOPIC_BYTES)

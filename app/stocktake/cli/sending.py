@@ -91,15 +91,16 @@ def _report(parcels: list[Parcel], tally: Tally) -> None:
 def _parcels(paths: Sequence[str], outbox: Outbox, on_progress: Callable[[int], None]) -> Iterator[Parcel]:
     done = 0
     for path in paths:
+        is_file = path != STANDARD_INPUT and Path(path).is_file()
         try:
             with open_text(path, errors="surrogateescape") as stream:
                 for found in json_values(stream):
                     yield outbox.open(display_name(path), found)
-                    if path != STANDARD_INPUT and stream.seekable():
+                    if is_file:
                         on_progress(done + os.lseek(stream.fileno(), 0, os.SEEK_CUR))
         except InputError as error:
             yield Parcel("", None, refusal=RefusedError("unreadable", "", str(error)))
-        done += 0 if path == STANDARD_INPUT else Path(path).stat().st_size
+        done += Path(path).stat().st_size if is_file else 0
 
 
 def _batches(parcels: Iterator[Parcel]) -> Iterator[list[Parcel]]:

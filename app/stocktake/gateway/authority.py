@@ -107,14 +107,19 @@ def load_authority(certificate_file: Path, key_file: Path) -> Authority:
 def _create(directory: Path) -> None:
     key, now = new_key(), time.time_ns()
     name = subject(f"Stocktake CA {secrets.token_hex(4)}")
-    builder = _builder(name, name, key.public_key(), now - _BACKDATING, now + _CA_LIFETIME)
+    builder = _builder(name, name, key.public_key(), now - _BACKDATING, now + _CA_LIFETIME, is_ca=True)
     write_files(directory, {_CA_KEY: key_pem(key), CA_CERTIFICATE: pem(_sign(builder, key))})
 
 
 def _builder(
-    name: x509.Name, issuer: x509.Name, key: CertificatePublicKeyTypes, start: int, end: int
+    name: x509.Name,
+    issuer: x509.Name,
+    key: CertificatePublicKeyTypes,
+    start: int,
+    end: int,
+    *,
+    is_ca: bool = False,
 ) -> x509.CertificateBuilder:
-    is_ca = name == issuer
     usage = x509.KeyUsage(
         digital_signature=True,
         content_commitment=False,

@@ -25,6 +25,7 @@ from stocktake.inventory.compose import retirement
 from stocktake.inventory.contents import check_items
 from stocktake.inventory.record import (
     ID,
+    RETIRE_COLLECTOR,
     Encoding,
     Origin,
     Reason,
@@ -32,13 +33,18 @@ from stocktake.inventory.record import (
     Record,
     check_envelope,
     check_sendable,
+    violation,
 )
+from stocktake.registry.host_node import BUNDLE_COLLECTOR
 from stocktake.streams.publisher import Outgoing
 from stocktake.streams.records import outgoing
 from stocktake.streams.roster import Admission
 
 _ITEM_MARKS = {Encoding.PROTOBUF: b"\x4a", Encoding.JSON: b","}  # An item's tag, or what follows an item.
 _BYTES_PER_MARK = 64
+
+# With these a host could take itself out of searches, or out of the registry.
+_RESERVED_COLLECTORS = (RETIRE_COLLECTOR, BUNDLE_COLLECTOR)
 
 
 def estimate_memory(body: bytes, encoding: Encoding) -> int:
@@ -154,6 +160,8 @@ def _open(submission: Submission, gateway_id: str, now: int) -> _Opened:
         stamped = replace(record, origin=origin, reception=reception)
         try:
             check_envelope(stamped)
+            if stamped.collection.collector in _RESERVED_COLLECTORS:
+                raise violation("collection.collector", "is reserved for the operator")
         except RefusedError as refusal:
             opened.bad_envelope = _invalid(refusal, index)
             break

@@ -12,8 +12,7 @@ from stocktake.errors import RefusedError
 from stocktake.inventory.columns import Columns
 from stocktake.inventory.kinds import EARLIEST_TIME, LATEST_TIME, LIST_TYPES, Field, Kind, Type
 from stocktake.inventory.record import TIME_RANGE_RULE, Reason, is_address
-from stocktake.inventory.wire import VALID_SECONDS
-from stocktake.times import SECOND
+from stocktake.times import SECOND, VALID_SECONDS
 
 
 class _Breach(NamedTuple):

@@ -44,21 +44,18 @@ class Columns:
 
 def from_protobuf(kind: Kind, bodies: Sequence[bytes]) -> Columns:
     refusals = {}
-    try:
-        batch = _handler(kind).list_to_record_batch(list(bodies))
-    except ValueError:
-        # One bad message fails the whole call, without saying which. Protobuf itself finds most of
-        # them quickly, and what it re-encodes is well formed.
-        readable = []
-        for place, body in enumerate(bodies):
-            try:
-                message = items_class(kind).FromString(body)
-                message.DiscardUnknownFields()
-                readable.append(message.SerializeToString())
-            except DecodeError:
-                refusals[place] = RefusedError(Reason.UNDECODABLE, "items", "are not valid protobuf")
-                readable.append(b"")
-        batch = _handler(kind).list_to_record_batch(readable)
+    # ptars trusts its input, and a malformed message can crash the process. So it gets only what
+    # protobuf itself has read and written again.
+    well_formed = []
+    for place, body in enumerate(bodies):
+        try:
+            message = items_class(kind).FromString(body)
+            message.DiscardUnknownFields()
+            well_formed.append(message.SerializeToString())
+        except DecodeError:
+            refusals[place] = RefusedError(Reason.UNDECODABLE, "items", "are not valid protobuf")
+            well_formed.append(b"")
+    batch = _handler(kind).list_to_record_batch(well_formed)
     lists = batch.column("items")
     items = lists.flatten().field(kind.name)
     fields = {field.name: items.field(field.name) for field in kind.fields}

@@ -20,9 +20,7 @@ from stocktake.inventory.record import (
     Reception,
     Record,
 )
-from stocktake.times import SECOND
-
-VALID_SECONDS = range(-62_135_596_800, 253_402_300_800)  # Protobuf's years 1 to 9999.
+from stocktake.times import SECOND, VALID_SECONDS
 
 _KIND_NAMES = {kind.number: kind.name for kind in KINDS.values()}
 _MODE_NAMES = dict(enumerate(MODES, 1))

@@ -31,6 +31,7 @@ _EVENT_FIELDS: dict[str, tuple[Any, str]] = dict.fromkeys(Event.__struct_fields_
     "payload": (dict, "an object"),
     "previous_event_hash": _STRING_OR_NULL,
 }
+_MAX_VALUES = 30_000_000  # Each becomes an object here, however few bytes it takes.
 _INTEGER = re.compile(rb"-?[0-9]{1,18}")
 _FIELD_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
@@ -45,6 +46,8 @@ class Parsed:
 
 
 def parse(data: bytes) -> Parsed:
+    if sum(map(data.count, (b",", b"[", b"{"))) > _MAX_VALUES:
+        raise BundleRefusedError(Reason.TOO_LARGE, "bundle", f"holds more than {_MAX_VALUES:,} JSON values")
     document = _read(data)
     _require_fields(document, _ENVELOPE_FIELDS, "")
     if not _INTEGER.fullmatch(bytes(document["event_count"])):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stocktake.errors import InputError
 from stocktake.inventory.compose import tidy_host
-from stocktake.inventory.kinds import MAX_CLOCK_SKEW, Kind
+from stocktake.inventory.kinds import EARLIEST_TIME, LATEST_TIME, MAX_CLOCK_SKEW, Kind
 from stocktake.inventory.record import Origin
 from stocktake.times import DAY, format_time
 
@@ -86,6 +86,8 @@ def agent_id(prefix: str, subject: str, scope: str = "") -> str:
 def require_storable(kind: Kind, collected_at: int) -> None:
     """Refuse a scan that `send` would refuse, while the user can still be told what to do about it."""
     now = time.time_ns()
+    if not EARLIEST_TIME <= collected_at <= LATEST_TIME:
+        raise InputError("has no real date; give a time with --collected-at, such as now")
     if collected_at > now + MAX_CLOCK_SKEW:
         fault = "which is in the future"
     elif collected_at < now - kind.retention:

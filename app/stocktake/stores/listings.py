@@ -159,6 +159,8 @@ def describe_scan(shown: KindView) -> str:
     items = f"{count:,} item{'' if count == 1 else 's'}"
     if state is None:
         return "never reported" if shown.kind.name not in shown.asset.kinds else "unknown at that time"
+    if state.retired:
+        return "not reported since the asset was retired"
     if state.scanned_at is None:
         return f"{items}, never fully scanned"
     when = f"{format_time(state.scanned_at // SECOND * SECOND)} ({age(state.scanned_at)})"

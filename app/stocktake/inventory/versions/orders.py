@@ -92,7 +92,7 @@ def _semver(version: str) -> Any:
 def _maven(version: str) -> Any:
     from univers.maven import Version
 
-    return Version(_require_number(version))  # type: ignore[no-untyped-call]
+    return Version(_require_number(_require_no_hash(version)))  # type: ignore[no-untyped-call]
 
 
 def _gem(version: str) -> Any:
@@ -101,9 +101,16 @@ def _gem(version: str) -> Any:
     return GemVersion(_require_number(version))  # type: ignore[no-untyped-call]
 
 
+def _require_no_hash(version: str) -> str:
+    """The digits that a commit's hash happens to start with say nothing about its age."""
+    if re.fullmatch(r"(?=.*[a-f])[0-9a-f]{7,40}", version):
+        raise ValueError(version)
+    return version
+
+
 def _dotted(version: str) -> Any:
     """The numbers, and then whatever follows them, whose meaning nobody has told us."""
-    epoch, dotted, rest = _match(_DOTTED, version)
+    epoch, dotted, rest = _match(_DOTTED, _require_no_hash(version))
     numbers = [int(number) for number in dotted.split(".")]
     while numbers and not numbers[-1]:
         numbers.pop()

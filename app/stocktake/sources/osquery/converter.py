@@ -161,7 +161,8 @@ class _Conversion:
     def _kind_of_empty(self, run: Run, origin: Origin) -> Kind | None:
         """With no rows there are no columns, so only an earlier run can tell the table."""
         for kind in KINDS.values():
-            query = self._state.get((origin.tenant_id, origin.agent_id, kind.name)).queries.get(run.query)
+            holding = self._state.get((origin.tenant_id, origin.agent_id, kind.name))
+            query = holding.queries.get(run.query) if holding.host == run.host else None
             if query and TABLES[query.table].may_be_empty:
                 return kind
             self.has_inventory |= query is not None

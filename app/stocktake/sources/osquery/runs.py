@@ -163,16 +163,20 @@ class RunReader:
         if not (text := text.strip("\ufeff\0\x1a \t\r\n")):
             return None
         try:
-            return msgspec.convert(json.loads(text, strict=False), _Line, strict=False)
+            line = msgspec.convert(json.loads(text, strict=False), _Line, strict=False)
         except (ValueError, RecursionError, msgspec.ValidationError):
             is_cut = text.startswith("{") and not text.endswith("}")
             self._drop(number, "is cut short" if is_cut else f"is not an osquery result: {error}")
             return None
+        for name in ("name", "host_identifier", "hostname"):
+            setattr(line, name, getattr(line, name).encode(errors="replace").decode())
+        return line
 
     def _is_result(self, line: _Line, number: int) -> bool:
         is_event = line.columns is not None and line.action in ("added", "removed", "snapshot")
         is_whole = line.columns is None and (line.snapshot is not None or line.diff_results is not None)
-        if (is_event or is_whole) and line.name and line.unix_time >= 0:
+        is_stamped = 0 <= line.unix_time < 2**63 and all(-1 <= n < 2**64 for n in (line.epoch, line.counter))
+        if (is_event or is_whole) and line.name and is_stamped:
             return True
         if line.severity is not None:
             self._report.skipped["lines of osquery's status log"] += 1

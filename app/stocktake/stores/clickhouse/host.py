@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from stocktake.inventory.changes import Difference, Entry, differences, name_of, state_of
 from stocktake.inventory.kinds import Item, Kind
+from stocktake.inventory.record import RETIRE_COLLECTOR
 from stocktake.stores.clickhouse import holdings
 from stocktake.stores.clickhouse.first_seen import FirstSeen, sightings
 from stocktake.stores.clickhouse.holdings import Host
@@ -60,8 +61,7 @@ def view(
             (each.item_id, each.item, each.last_seen, each.is_current)
             for each in inventory.items(asset.tenant_id, [asset.agent_id], kind, gone=gone)
         ]
-    elif state := _state_at(inventory, host, kind, at):
-        host.line = state.scanned_at or 0
+    elif state := _move_to(inventory, host, kind, at):
         [past] = holdings.contents(inventory, kind, [host], at)
         held = [(entry.item_id, _with_time(kind, entry, own), seen, True) for entry, own, seen in past]
     else:
@@ -84,15 +84,20 @@ def compare(inventory: Inventory, first: Asset, second: Asset, kinds: Sequence[K
     return found
 
 
-def _state_at(inventory: Inventory, host: Host, kind: Kind, at: int) -> KindState | None:
+def _move_to(inventory: Inventory, host: Host, kind: Kind, at: int) -> KindState | None:
+    """Set the host's line to where it was at a time, and return the kind's state then."""
     where, parameters = holdings.scope_of([host])
-    [(line, last_seen)] = inventory.query(
-        f"""SELECT maxIf(toUnixTimestamp64Nano(collected_at) AS at, mode = 'snapshot'), max(at)
+    [(host.line, last_seen, is_retirement)] = inventory.query(
+        f"""SELECT maxIf(toUnixTimestamp64Nano(collected_at) AS at, mode = 'snapshot'), max(at),
+            argMaxIf(collector = %(retire)s, (at, position), mode = 'snapshot')
         FROM asset_inventory_records${{g}}
         WHERE {where} AND kind = %(kind)s AND at BETWEEN %(horizon)s AND %(until)s""",
-        parameters | {"kind": kind.name, "horizon": holdings.horizon(kind), "until": at},
+        parameters
+        | {"kind": kind.name, "horizon": holdings.horizon(kind), "until": at, "retire": RETIRE_COLLECTOR},
     )
-    return KindState(line or None, last_seen, expired=False) if last_seen else None
+    scanned_at = None if is_retirement else host.line or None
+    retired = bool(is_retirement) and last_seen == host.line
+    return KindState(scanned_at, last_seen, expired=False, retired=retired) if last_seen else None
 
 
 def _with_time(kind: Kind, entry: Entry, own_time: int) -> Item:

@@ -23,6 +23,7 @@ class KindState:
     scanned_at: int | None  # None if only deltas came: it was never fully scanned.
     last_seen: int  # The time of its newest record.
     expired: bool  # Its scan is past retention, so what it has is unknown.
+    retired: bool = False  # Nothing of the kind has come since a retirement, which is no scan.
 
 
 @dataclass
@@ -83,9 +84,11 @@ class Inventory:
         rows = self.query(
             f"""SELECT tenant_id, agent_id,
                 argMaxIf(host, newest, host != ('', '', '', '')), argMax(collector, newest), max(received),
-                groupArray((kind, line, newest.1))
+                groupArray((kind, line, newest.1, by_retirement))
             FROM (
-                SELECT tenant_id, agent_id, toString(kind) AS kind, max(scan) AS line, max(rank) AS newest,
+                SELECT tenant_id, agent_id, toString(kind) AS kind, max(rank) AS newest,
+                    if(argMaxIf(who, rank, scan IS NOT NULL) = %(retire)s, NULL, max(scan)) AS line,
+                    argMax(who, rank) = %(retire)s AS by_retirement,
                     argMaxIf(sender, rank, sender != ('', '', '', '')) AS host,
                     argMax(who, rank) AS collector, toUnixTimestamp64Nano(max(received_at)) AS received
                 FROM (
@@ -100,16 +103,16 @@ class Inventory:
                     FROM asset_inventory_records${{g}} WHERE {where}
                 ) GROUP BY tenant_id, agent_id, kind
             ) GROUP BY tenant_id, agent_id ORDER BY tenant_id, agent_id""",
-            parameters,
+            parameters | {"retire": RETIRE_COLLECTOR},
         )
         cutoffs = {name: time.time_ns() - kind.retention for name, kind in KINDS.items()}
         assets = []
         for tenant_id, agent_id, (hostname, ip, os, architecture), collector, received_at, states in rows:
             found = {
                 name: KindState(
-                    line, last_seen, expired=(last_seen if line is None else line) < cutoffs[name]
+                    line, last_seen, (last_seen if line is None else line) < cutoffs[name], bool(retired)
                 )
-                for name, line, last_seen in states
+                for name, line, last_seen, retired in states
             }
             kinds = {name: found[name] for name in KINDS if name in found}
             last_seen = max(state.last_seen for state in kinds.values())

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from stocktake.errors import InputError
 from stocktake.inventory.changes import Entry, name_of
 from stocktake.inventory.kinds import OPERATING_SYSTEM, PACKAGE
 from stocktake.inventory.question import SEARCHED_FIELDS, Question, Verdict
@@ -19,6 +20,7 @@ from stocktake.stores.clickhouse.holdings import AssetKey, Host, Layer
 from stocktake.stores.clickhouse.reads import Inventory, Tenants, scope
 
 _AGENTS_PER_QUERY = 500
+_MAX_MATCHES = 2_000_000  # An answer is held in memory, also by a web server that many share.
 
 
 class Match(Struct, gc=False):
@@ -157,10 +159,13 @@ def _held_matches(
     ids = {known[number].item_id for number in verdicts}
     known = {number: entry for number, entry in known.items() if entry.item_id in ids}
     select = f"""SELECT digest, arrayJoin(arrayFilter(entry -> entry IN wanted, entries))
-        FROM live WHERE {holdings.in_buckets(kind, known)}"""
+        FROM live WHERE {holdings.in_buckets(kind, known)} LIMIT {_MAX_MATCHES + 1}"""
     held = defaultdict(list)
     wanted = holdings.numbers("wanted", known)
-    for digest, number in holdings.live_holdings(inventory, kind, assets, stacks, select, wanted):
+    rows = holdings.live_holdings(inventory, kind, assets, stacks, select, wanted)
+    if len(rows) > _MAX_MATCHES:
+        raise InputError(f"over {_MAX_MATCHES:,} items match; narrow the name, or use `stocktake export`")
+    for digest, number in rows:
         held[digest].append(number)
 
     order = {number: place for place, number in enumerate(verdicts)}

@@ -60,9 +60,10 @@ def _stale(asset: Asset, now: int, silent_after: int) -> list[Flag]:
     flags = []
     if (silence := now - asset.received_at) > silent_after:
         flags.append(Flag("silent", f"silent since {format_age(silence)}"))
-    if partial := [name for name, state in asset.kinds.items() if state.scanned_at is None]:
+    kinds = {name: state for name, state in asset.kinds.items() if not state.retired}
+    if partial := [name for name, state in kinds.items() if state.scanned_at is None]:
         flags.append(Flag("never_fully_scanned", f"never fully scanned: {', '.join(partial)}"))
-    if expired := [name for name, state in asset.kinds.items() if state.expired]:
+    if expired := [name for name, state in kinds.items() if state.expired]:
         flags.append(Flag("expired", f"scan expired: {', '.join(expired)}"))
     return flags
 

@@ -112,6 +112,8 @@ async def connect(url: str) -> AsyncIterator[Connection]:
                 command_timeout=_STATEMENT_SECONDS,
                 server_settings={"application_name": "stocktake"},
             )
+    except asyncpg.InternalClientError as error:  # In a failover, every host can be a standby for a while.
+        raise UnavailableError("Postgres", error) from None
     except (ValueError, OverflowError):
         raise SettingsError(
             "STOCKTAKE_POSTGRES must be postgresql://USER:PASSWORD@HOST:PORT/DATABASE"

@@ -92,29 +92,21 @@ async def chains(
                 yield from_row(row)
 
 
-async def missing_bundles(
-    connection: Connection, tenant_id: str | None, bundle_hash: str | None = None
-) -> list[Any]:
+async def missing_bundles(connection: Connection, tenant_id: str | None) -> list[Any]:
     """Find applied bundles whose predecessor never arrived, neither itself nor as part of a later export."""
     return await connection.rows(
-        f"""SELECT tenant_id, bundle_hash, previous_bundle_hash FROM asset_registry_bundles AS applied
-            WHERE {_OF_TENANT} AND ($2::text IS NULL OR bundle_hash = $2) AND previous_bundle_hash IS NOT NULL
-            AND CASE
-                WHEN EXISTS (
-                    SELECT FROM (
-                        SELECT tenant_id, bundle_hash FROM asset_registry_bundles UNION ALL
-                        SELECT tenant_id, bundle_hash FROM asset_registry_exports
-                    ) AS known
-                    WHERE tenant_id = applied.tenant_id AND bundle_hash = applied.previous_bundle_hash
-                )
-                THEN false
-                ELSE since_event_hash IS NULL OR NOT EXISTS (
-                    SELECT FROM asset_registry_events
-                    WHERE tenant_id = applied.tenant_id AND event_hash = applied.since_event_hash COLLATE "C"
-                ) END
+        f"""SELECT tenant_id, bundle_hash, previous_bundle_hash, since_event_hash, producer_id
+            FROM asset_registry_bundles AS applied
+            WHERE {_OF_TENANT} AND previous_bundle_hash IS NOT NULL
+            AND NOT gap_closed AND NOT EXISTS (
+                SELECT FROM (
+                    SELECT tenant_id, bundle_hash FROM asset_registry_bundles UNION ALL
+                    SELECT tenant_id, bundle_hash FROM asset_registry_exports
+                ) AS known
+                WHERE tenant_id = applied.tenant_id AND bundle_hash = applied.previous_bundle_hash
+            )
             ORDER BY tenant_id, applied_at""",
         tenant_id,
-        bundle_hash,
     )
 
 
@@ -133,7 +125,7 @@ async def audit(connection: Connection, tenant_id: str | None, auditor: Auditor)
         if tenant not in explained:
             detail = f"{count:,} of the tenant's events are gone, starting with its number {first}"
             findings.append(Finding(tenant, None, None, None, "events_removed", detail))
-    for tenant, successor, missing in await missing_bundles(connection, tenant_id):
+    for tenant, successor, missing, *_ in await missing_bundles(connection, tenant_id):
         detail = f"the bundle {missing}, which {successor} follows, was never applied here"
         findings.append(Finding(tenant, None, None, None, "bundle_missing", detail))
     return findings

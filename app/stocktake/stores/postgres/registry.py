@@ -94,10 +94,21 @@ class Registry:
             envelope.since_event_hash,
             envelope.producer_id,
         )
-        if envelope.previous_bundle_hash is None:
-            return None
-        gaps = await reads.missing_bundles(self.connection, envelope.tenant_id, envelope.bundle_hash)
-        return envelope.previous_bundle_hash if gaps else None
+        gaps = await reads.missing_bundles(self.connection, envelope.tenant_id)
+        # Holding the event is not enough: it may be our own, which the lost bundle only carried back.
+        carried = {event.event_hash for event in envelope.events} if gaps else set()
+        missing = None
+        for _, bundle_hash, previous_bundle_hash, since_event_hash, producer_id in gaps:
+            if producer_id == envelope.producer_id and since_event_hash in carried:
+                await self.connection.execute(
+                    """UPDATE asset_registry_bundles SET gap_closed = true
+                       WHERE tenant_id = $1 AND bundle_hash = $2""",
+                    envelope.tenant_id,
+                    bundle_hash,
+                )
+            elif bundle_hash == envelope.bundle_hash:
+                missing = str(previous_bundle_hash)
+        return missing
 
 
 @asynccontextmanager
