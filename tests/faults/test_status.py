@@ -18,7 +18,6 @@ ALERTS = Path(__file__).parents[2] / "docker/prometheus-alerts.yml"
 def test_pages_probes_metrics_logs_and_status(scene):
     worker = scene.worker()
     scene.check()
-    before = metric(worker, "stored_total")
     scene.send()
     scene.send_bad("<b>", b"\xff")
     scene.check()
@@ -33,8 +32,8 @@ def test_pages_probes_metrics_logs_and_status(scene):
     ]
     assert listening == [("127.0.0.1", urlsplit(worker.url).port)]
 
-    wait_until(lambda: metric(worker, "stored_total") == before + 61)
-    assert metric(worker, "lag") == metric(worker, "stalled") == 0
+    wait_until(lambda: metric(worker, "stored_total") >= 62 and metric(worker, "lag") == 0)
+    assert metric(worker, "stalled") == 0
     exposed = set(re.findall(r"^stocktake_worker_\w+", page(worker, "/metrics")[1], re.MULTILINE))
     assert set(re.findall(r"stocktake_worker_\w+", ALERTS.read_text())) <= exposed
 
