@@ -136,7 +136,7 @@ def run_stocktake(stack: Stack, load: Load, *, history: bool = True) -> Result:
         env = stack.env | {"STOCKTAKE_CLICKHOUSE": url}
         worker = subprocess.Popen([*command, "worker", "inventory"], env=env, stderr=subprocess.DEVNULL)
         with _stopping(worker):
-            return _measure(name, stack, url, schema.Generation(1).group, load, worker, "", "_g1")
+            return measure(name, stack, url, schema.Generation(1).group, load, worker, "", "_g1")
 
 
 def run_go_projector(stack: Stack, load: Load) -> Result:
@@ -145,7 +145,7 @@ def run_go_projector(stack: Stack, load: Load) -> Result:
         _run_script(url, (_PEERS / "go-projector/tables.sql").read_text())
         worker = subprocess.Popen([program, "-broker", stack.broker, "-clickhouse", url, "-group", group])
         with _stopping(worker):
-            return _measure("go-projector", stack, url, group, load, worker, "package_")
+            return measure("go-projector", stack, url, group, load, worker, "package_")
 
 
 def run_kafka_engine(stack: Stack, load: Load) -> Result:
@@ -161,10 +161,10 @@ def run_kafka_engine(stack: Stack, load: Load) -> Result:
     )
     with scratch_database(stack) as url:
         _run_script(url, script)
-        return _measure("kafka-engine", stack, url, group, load, None, "")
+        return measure("kafka-engine", stack, url, group, load, None, "")
 
 
-def _measure(
+def measure(
     name: str,
     stack: Stack,
     url: str,

@@ -27,7 +27,7 @@ def run_rebuild(stack: Stack, load: race.Load) -> tuple[race.Result, float]:
         process = stack.spawn("rebuild", "--grace", "1h", env={"STOCKTAKE_CLICKHOUSE": url})
         try:
             group = "stocktake-rebuild-inventory"
-            result = race._measure("rebuild", stack, url, group, load, process, "", target.suffix)
+            result = race.measure("rebuild", stack, url, group, load, process, "", target.suffix)
             wait_until(lambda: schema.generation(store, schema.READ) == target)
             return result, time.monotonic() - started
         finally:

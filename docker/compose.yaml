@@ -117,6 +117,14 @@ services:
     ports: ["${GATEWAY_ADDRESS:-127.0.0.1}:${GATEWAY_PORT:-8443}:8443"]
     volumes: [gateway:/var/lib/stocktake]  # The certificate authority.
 
+  web:
+    <<: *after-migration
+    command: [web, --listen, "0.0.0.0:8080", --plain-http]
+    ports: ["127.0.0.1:${WEB_PORT:-8080}:8080"]
+    healthcheck:
+      <<: *probe
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/readyz')"]
+
 volumes:
   redpanda:
   clickhouse:

@@ -1,6 +1,7 @@
 """Instants are integer nanoseconds since 1970, because `datetime` would round away their order."""
 
 import re
+import time
 from datetime import UTC, datetime, timedelta
 
 SECOND = 10**9
@@ -12,6 +13,9 @@ VALID_SECONDS = range(-62_135_596_800, 253_402_300_800)  # The years 1 to 9999.
 RFC_3339 = r"(\d{4}-\d\d-\d\d)[Tt ](\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?([Zz]|[+-]\d\d:\d\d)"
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_YEAR = 365.2425 * DAY
+_UNITS = {"s": SECOND, "m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
+_SPAN = re.compile(r"([0-9]{1,9})([smhdw])")
 _RFC_3339 = re.compile(RFC_3339, re.ASCII)
 
 
@@ -47,3 +51,26 @@ def format_age(nanoseconds: int) -> str:
         if nanoseconds >= unit:
             return f"{nanoseconds // unit} {name} ago"
     return "just now"
+
+
+def parse_span(text: str) -> int:
+    """Read a span such as 90s, 12h or 7d, or raise `ValueError`."""
+    if not (match := _SPAN.fullmatch(text)):
+        raise ValueError("write a number and a unit, such as 90s, 15m, 12h, 7d or 2w")
+    return int(match[1]) * _UNITS[match[2]]
+
+
+def parse_moment(text: str) -> int:
+    """Read what people type: an RFC 3339 time, a date (its start, in UTC), `now` or a span before now."""
+    try:
+        if text == "now" or _SPAN.fullmatch(text):
+            instant = time.time_ns() - (0 if text == "now" else parse_span(text))
+        else:
+            instant = parse_time(f"{text}T00:00:00Z" if len(text) == len("2027-01-02") else text)
+    except ValueError:
+        raise ValueError(
+            "write 2027-01-02T10:00:00Z, 2027-01-02, now, or a span before now such as 7d"
+        ) from None
+    if not 1900 <= 1970 + instant / _YEAR < 2262:
+        raise ValueError("must be between the years 1900 and 2262")
+    return instant

@@ -71,3 +71,10 @@ def test_an_unreadable_range_is_refused_with_an_example(text):
 @pytest.mark.parametrize("manager", ["", "maven"])
 def test_a_commit_hash_is_never_passed_as_safe(manager):
     assert Range.parse("<2.17").contains("5e3a9f1", manager) is None
+
+
+@pytest.mark.parametrize(
+    ("version", "expected"), [("3.1.4-r5", False), ("3.0.8-r0", True), ("3.0.11-r0", None)]
+)
+def test_another_managers_bound_is_judged_by_its_numbers_where_they_differ(version, expected):
+    assert Range.parse("<3.0.11-1~deb12u2").contains(version, "apk") is expected

@@ -125,7 +125,7 @@ def test_a_worker_waits_for_a_shard_that_is_down(site, sharded, shards):
         wait_until(lambda: "cannot reach ClickHouse" in worker.log.read_text() or worker.poll() is not None)
         assert worker.poll() is None, worker.log.read_text()
         assert sharded.run("assets", check=False).returncode == 3
-        assert ask(sharded.clickhouse, "SELECT sum(next_offset) FROM progress_g1") == [(0,)]
+        assert ask(sharded.clickhouse, "SELECT sum(next_offset) FROM progress_g1_shard") == [(0,)]
     finally:
         shards[1].start()
     settle(sharded)
@@ -144,3 +144,18 @@ def test_a_cluster_that_cannot_work_is_refused(sharded, cluster):
     assert "must name the first shard" in refusal("--cluster", "fleet", url=cluster[1])
     sharded.run("migrate", "--cluster", "fleet")
     assert "is a shard" in refusal(url=cluster[1])
+
+
+def test_a_worker_refills_a_second_shard_that_went_back(site, sharded, cluster):
+    publish(site, records := history(AGENTS))
+    sharded.run("migrate", "--cluster", "fleet")
+    worker = sharded.worker("inventory")
+    settle(sharded)
+
+    tables = [name for (name,) in ask(cluster[1], "SHOW TABLES NOT LIKE 'item_states%'")]
+    for table in sorted(tables, key=lambda name: name.startswith("progress")):
+        ask(cluster[1], f"TRUNCATE TABLE {table}")
+    wait_until(lambda: "no longer holds" in worker.log.read_text())
+    settle(sharded)
+
+    assert current(sharded.clickhouse) == current_packages(records)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from stocktake.settings import Settings
 
 
-def _parse_address(ctx: click.Context, param: click.Parameter, text: str) -> tuple[str, int]:
+def parse_address(ctx: click.Context, param: click.Parameter, text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
     if not (host and port.isdecimal() and int(port) <= 65535):
         raise click.BadParameter("write an address and a port, such as 0.0.0.0:8443 or [::]:8443")
@@ -23,7 +23,7 @@ def _parse_address(ctx: click.Context, param: click.Parameter, text: str) -> tup
     metavar="ADDRESS:PORT",
     default="127.0.0.1:8443",
     show_default=True,
-    callback=_parse_address,
+    callback=parse_address,
     help="Where agents connect.",
 )
 @click.option(

@@ -1,24 +1,21 @@
 """Options and argument types that several commands share."""
 
 import functools
-import re
-import time
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from stocktake.errors import UnavailableError
+from stocktake.times import parse_moment, parse_span
 
 Command = Callable[..., Any]
 
 _SERVER_FORMS = {
-    "broker": "kafka://[USER:PASSWORD@]HOST:PORT",
-    "clickhouse": "clickhouse://USER:PASSWORD@HOST:PORT/DATABASE",
+    "broker": "kafka[s]://[USER:PASSWORD@]HOST:PORT",
+    "clickhouse": "clickhouse[s]://USER:PASSWORD@HOST:PORT/DATABASE",
     "postgres": "postgresql://USER:PASSWORD@HOST:PORT/DATABASE",
 }
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
-_DURATION = re.compile(r"([0-9]{1,9})([smhdw])")
 
 
 def with_settings(command: Command) -> Command:
@@ -50,42 +47,20 @@ def with_settings(command: Command) -> Command:
     return run
 
 
-class _Duration(click.ParamType):
-    """A span such as 90s, 12h or 7d, as nanoseconds."""
-
-    name = "duration"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        if not (match := _DURATION.fullmatch(value)):
-            self.fail("write a number and a unit, such as 90s, 15m, 12h, 7d or 2w", param, ctx)
-        return int(match[1]) * _UNIT_SECONDS[match[2]] * 10**9
-
-
-class _Time(click.ParamType):
-    """An RFC 3339 time, a date (its start, in UTC) or a span before now, as nanoseconds since 1970."""
-
-    name = "time"
+class _Parsed(click.ParamType):
+    def __init__(self, name: str, parse: Callable[[str], int]) -> None:
+        self.name, self._parse = name, parse
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        from stocktake.inventory.kinds import EARLIEST_TIME, LATEST_TIME
-        from stocktake.times import parse_time
-
         try:
-            if value == "now" or _DURATION.fullmatch(value):
-                instant = time.time_ns() - (0 if value == "now" else DURATION.convert(value, param, ctx))
-            else:
-                instant = parse_time(f"{value}T00:00:00Z" if len(value) == len("2027-01-02") else value)
-        except ValueError:
-            self.fail(
-                "write 2027-01-02T10:00:00Z, 2027-01-02, now, or a span before now such as 7d", param, ctx
-            )
-        if not EARLIEST_TIME <= instant <= LATEST_TIME:
-            self.fail("must be between the years 1900 and 2262", param, ctx)
-        return instant
+            return self._parse(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
 
 
-DURATION = _Duration()
-TIME = _Time()
+# Both give nanoseconds.
+DURATION = _Parsed("duration", parse_span)
+TIME = _Parsed("time", parse_moment)
 # Spelled out so that --help need not load the kinds; a test keeps the two equal.
 KIND = click.Choice(
     ["operating_system", "kernel", "package", "service", "network_interface", "user", "hardware", "process"]

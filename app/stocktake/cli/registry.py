@@ -65,6 +65,7 @@ def show(settings: "Settings", asset: str | None, tenant: str | None, form: str)
     import json
 
     from stocktake.errors import InputError
+    from stocktake.registry.listing import event_row
     from stocktake.stores.postgres import reads
     from stocktake.stores.postgres.registry import open_registry
 
@@ -78,16 +79,16 @@ def show(settings: "Settings", asset: str | None, tenant: str | None, form: str)
             payload = json.loads(bytes(stored.event.payload), parse_float=number, parse_int=number)
         except ValueError:
             raise InputError(f"{stored.event.event_id} is damaged; run `stocktake registry audit`") from None
-        return _row(stored) | {"payload": payload}
+        return event_row(stored) | {"payload": payload}
 
     async def read() -> list[dict[str, Any]]:
         async with open_registry(settings.postgres) as store:
-            connection, describe = store.connection, with_payload if form == "json" else _row
+            connection, describe = store.connection, with_payload if form == "json" else event_row
             if asset and (
                 chain := [describe(each) async for each in reads.chains(connection, tenant, asset)]
             ):
                 return chain
-            heads = [_row(each) async for each in reads.current_assets(connection, tenant)]
+            heads = [event_row(each) async for each in reads.current_assets(connection, tenant)]
             if asset is None:
                 return heads
             return [
@@ -140,15 +141,6 @@ def audit(settings: "Settings", tenant: str | None, heads: str | None, form: str
     say(f"Checked {checked}{against}: {verdict}.")
     if findings:
         sys.exit(1)
-
-
-def _row(stored: "StoredEvent") -> dict[str, Any]:
-    from stocktake.registry.host_node import external_id
-
-    event = stored.event
-    own = {"external_id": external_id(event), "position": stored.position, "tombstone": stored.tombstone}
-    names = (*_SHOWN, "asset_id", "event_id", *_HASHES)
-    return {name: own[name] if name in own else getattr(event, name) for name in names}
 
 
 def _read_heads(path: str) -> list["Head"]:

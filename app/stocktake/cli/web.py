@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stocktake.cli.agent import FILE
-from stocktake.cli.gateway import _parse_address
+from stocktake.cli.gateway import parse_address
 from stocktake.cli.options import DURATION, format_option, with_settings
 from stocktake.cli.output import print_listing, say
 
@@ -22,7 +22,7 @@ _LONGEST_LIFETIME_DAYS = 36_500
 
 @click.command()
 @click.option(
-    "--listen", metavar="HOST:PORT", default="127.0.0.1:8080", callback=_parse_address, show_default=True
+    "--listen", metavar="HOST:PORT", default="127.0.0.1:8080", callback=parse_address, show_default=True
 )
 @click.option("--cert", type=FILE, help="Serve HTTPS with this PEM certificate chain.")
 @click.option("--key", type=FILE, help="Its PEM key, unless the same file holds it.")

@@ -6,13 +6,14 @@ An entry is an item without its time. A fleet of millions of packages has only t
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from stocktake.inventory.kinds import LIST_TYPES, Kind, Type
+from stocktake.inventory.kinds import LIST_TYPES, PACKAGE, Kind, Type
 
 # Neither byte occurs in UTF-8, so joined values cannot be spelled into each other.
 _BETWEEN_FIELDS = b"\xff"
@@ -25,6 +26,20 @@ class Entries:
 
     kind: Kind
     table: pa.Table  # item_id, entry (a hash of the fields), variant and the kind's shared fields.
+
+    def managers(self, rows: NDArray[np.int32]) -> list[str]:
+        """The package managers of some of the entries, in lower case."""
+        if self.kind is not PACKAGE or not len(rows):
+            return []
+        names, codes = self._managers
+        return (
+            names if len(names) == 1 else [names[code] for code in np.flatnonzero(np.bincount(codes[rows]))]
+        )
+
+    @cached_property
+    def _managers(self) -> tuple[list[str], NDArray[np.int32]]:
+        encoded = pc.utf8_lower(self.table.column("manager")).combine_chunks().dictionary_encode()
+        return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
 def item_id(kind: Kind, parts: Iterable[bytes]) -> bytes:

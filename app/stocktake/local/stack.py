@@ -55,6 +55,7 @@ def up(home: Home, source: Downloads, *, services_only: bool, workers: int | Non
         profile.workers = workers or profile.workers
         for hold in home.run.glob("*.hold"):
             hold.unlink()
+        is_migrating = False
         try:
             if was_down or _has_lost_a_port(home):
                 services_only &= was_down or all(child.name in SERVERS for child in planned(home))
@@ -62,14 +63,18 @@ def up(home: Home, source: Downloads, *, services_only: bool, workers: int | Non
             plan = planned(home)
             servers = [child for child in plan if child.name in SERVERS]
             _wait_until_ready(home, servers)
+            is_migrating = True
             children.stocktake(home, _urls(profile), "migrate").run("migrate")
+            is_migrating = False
             if not services_only:
                 _forget_taken_ports(profile, keep={child.name for child in plan})
                 programs = children.programs(home, profile, _urls(profile))
                 _publish(home, profile, servers + programs)
                 _wait_until_ready(home, programs)
-        except BaseException:
-            if was_down:
+        except BaseException as error:
+            if is_migrating and isinstance(error, Exception):  # The cure may be `rebuild`, which needs them.
+                error.add_note("The servers are still running. Stop them with: stocktake down")
+            elif was_down:
                 _stop(home)
             raise
     return was_down

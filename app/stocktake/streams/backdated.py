@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from stocktake.inventory.record import Record
 from stocktake.streams.publisher import Outgoing, Publisher
-from stocktake.streams.quarantine import _JUDGED_AT
+from stocktake.streams.quarantine import JUDGED_AT
 from stocktake.streams.records import outgoing
 from stocktake.streams.topics import INVENTORY
 
@@ -14,7 +14,7 @@ async def publish_backdated(url: str, records: Iterable[Record]) -> None:
 
     def backdate(record: Record) -> Outgoing:
         key, value, headers = outgoing(record)
-        return Outgoing(key, value, {**headers, _JUDGED_AT: str(record.collected_at)})
+        return Outgoing(key, value, {**headers, JUDGED_AT: str(record.collected_at)})
 
     async with Publisher(url) as publisher:
         await publisher.publish(INVENTORY, map(backdate, records))

@@ -1,5 +1,6 @@
 """Connecting to the broker, and telling its outages from its refusals."""
 
+import asyncio
 import logging
 import ssl
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -112,4 +113,12 @@ async def reader(url: str, *topics: str, **options: Any) -> AsyncIterator[Any]:
             await consumer.start()
             yield consumer
         finally:
-            await consumer.stop()
+            await _stop(consumer)
+
+
+async def _stop(consumer: Any) -> None:
+    try:
+        await consumer.stop()
+    except asyncio.CancelledError:  # In an outage, aiokafka lets out the cancellation of its own task.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise

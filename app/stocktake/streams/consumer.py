@@ -174,7 +174,7 @@ class RunConsumer(Consumer):
     async def _poll(self) -> tuple[Poll, Any]:
         async def poll_if_still_placed() -> tuple[Poll, Any]:
             if (assignment := self._assignment) is self._placed_for:
-                found = await _poll(self._kafka, self._delivered)
+                found = await poll_once(self._kafka, self._delivered)
                 if self._assignment is assignment:
                     return found
             return Poll([], {}), None
@@ -197,7 +197,7 @@ async def _bounds(kafka: Any, partitions: list[TopicPartition]) -> dict[int, Bou
     return {tp.partition: Bounds(firsts[tp], await kafka.committed(tp) or 0, ends[tp]) for tp in partitions}
 
 
-async def _poll(kafka: Any, starts: Positions) -> tuple[Poll, Any]:
+async def poll_once(kafka: Any, starts: Positions) -> tuple[Poll, Any]:
     """Return what has arrived, and the last record of it."""
     poll, size, last = Poll([], {}), 0, None
     while size < _POLL_BYTES and len(poll.messages) < _POLL_RECORDS:

@@ -155,7 +155,7 @@ async def retrying(status: WorkerStatus, attempt: Callable[..., Awaitable[T]], *
     def note(state: RetryCallState) -> None:
         status.note_outage(waiter, str(state.outcome and state.outcome.exception()))
 
-    backoff = wait_exponential_jitter(0.2, 5, jitter=0.2)
+    backoff = wait_exponential_jitter(multiplier=0.2, max=5, jitter=0.2)
     retry = AsyncRetrying(retry=retry_if_exception_type(UnavailableError), wait=backoff, before_sleep=note)
     try:
         return await retry(attempt, *arguments)

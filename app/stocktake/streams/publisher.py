@@ -3,15 +3,16 @@
 import asyncio
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from aiokafka import AIOKafkaProducer
+from aiokafka import AIOKafkaProducer, errors
 
 from stocktake.errors import UnavailableError
 from stocktake.streams import topics
 from stocktake.streams.broker import broker_errors, connection_options
 
 _ACKNOWLEDGE_SECONDS = 30.0
+_OUT_OF_STEP = (errors.OutOfOrderSequenceNumber, errors.UnknownProducerId, errors.ProducerFenced)
 
 
 class Outgoing(NamedTuple):
@@ -30,9 +31,11 @@ class Publisher:
 
     def __init__(self, url: str) -> None:
         self._url = url
+        self._producer: Any = None
+        self._restarting = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
-        self._producer = AIOKafkaProducer(
+        producer = AIOKafkaProducer(
             **connection_options(self._url),
             enable_idempotence=True,
             compression_type="zstd",
@@ -42,21 +45,21 @@ class Publisher:
         )
         try:
             with broker_errors():
-                await self._producer.start()
+                await producer.start()
         except BaseException:
-            await self.__aexit__()
+            await _stop(producer)
             raise
+        self._producer = producer
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        # Stopping waits to deliver what timed out, for as long as the broker is away.
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._producer.stop(), 2)
+        await _stop(self._producer)
 
     async def publish(
         self, topic: topics.Topic, messages: Iterable[Outgoing], *, timeout: float = _ACKNOWLEDGE_SECONDS
     ) -> list[Position]:
         """Return once every message is acknowledged. After an error, any of them may still be written."""
+        producer = self._producer
         receipts: list[asyncio.Future[Position]] = []
         with broker_errors():
             try:
@@ -65,10 +68,23 @@ class Publisher:
                         encoded = [(name, text.encode()) for name, text in headers.items()]
                         # A message with neither key nor value cannot be sent.
                         value = b"" if key is None and value is None else value
-                        receipts.append(await self._producer.send(topic.name, value, key, headers=encoded))
+                        receipts.append(await producer.send(topic.name, value, key, headers=encoded))
                     return [Position((done := await receipt).partition, done.offset) for receipt in receipts]
+            except _OUT_OF_STEP:
+                # After one refused batch, aiokafka's sequence numbers never match the broker's again.
+                async with self._restarting:
+                    if self._producer is producer:
+                        await self.__aenter__()
+                        await _stop(producer)
+                raise
             except TimeoutError:
                 raise UnavailableError("the broker", f"no acknowledgement in {timeout:.0f} s") from None
             finally:
                 for receipt in receipts:  # Or asyncio would report each failure once more.
                     receipt.add_done_callback(lambda future: future.cancelled() or future.exception())
+
+
+async def _stop(producer: Any) -> None:
+    # Stopping waits to deliver what timed out, for as long as the broker is away.
+    with suppress(TimeoutError):
+        await asyncio.wait_for(producer.stop(), 2)

@@ -18,9 +18,10 @@ QUARANTINES = {topics.INVENTORY: topics.INVENTORY_QUARANTINE, topics.BUNDLES: to
 
 _MAX_DETAIL_BYTES = 4096
 _STALLED_MS = 30_000
+_LEFT_AT_SOURCE = "left-at-source"
 # On a redriven message: where and when it first arrived, and whether that time is the one to judge it by.
 _FIRST_PLACE = "first-place"
-_JUDGED_AT = "judged-at"
+JUDGED_AT = "judged-at"
 # On a mark in the quarantine topic: the refusal that was offered again.
 _REDRIVEN = "redriven"
 # On another mark there: offsets of the source topic that were gone before a group read them.
@@ -76,7 +77,7 @@ def arrival_time(appended_ms: int, headers: Sequence[tuple[str, bytes | None]]) 
     """The time to judge a message by. A header can only make it earlier, so excuses no future date."""
     appended_at = appended_ms * 10**6
     for name, value in headers:
-        if name == _JUDGED_AT and value and value.isdigit() and len(value) < 20:
+        if name == JUDGED_AT and value and value.isdigit() and len(value) < 20:
             return min(int(value), appended_at)
     return appended_at
 
@@ -93,9 +94,12 @@ def copy_of(source: Topic, refusal: Refusal) -> Outgoing:
         "source-time": str(received_at),
         "refused-at": f"{message.partition}:{message.offset}",
     }
-    return Outgoing(
-        message.key, message.value, headers | ({"tenant-id": tenant_id[:256]} if tenant_id else {})
-    )
+    value = message.value
+    if len(value or b"") > source.max_message_bytes:
+        # It got past the topic's limit by compressing well, and a copy that failed would stall the partition.
+        value, headers[_LEFT_AT_SOURCE] = b"", "true"
+        headers["quarantine-detail"] += " (too large to copy: it is only on its own topic)"
+    return Outgoing(message.key, value, headers | ({"tenant-id": tenant_id[:256]} if tenant_id else {}))
 
 
 async def read_entries(url: str, source: Topic) -> list[Entry]:
@@ -136,9 +140,11 @@ async def redrive(url: str, entries: Sequence[Entry], *, now: bool, on_sent: Cal
             copy = (await _next_records(consumer, [partition], max_records=1))[0]
             if copy.offset != entry.copy_at[1]:
                 raise UnavailableError("the broker", f"{quarantine.name} no longer holds {entry.id}")
+            if _LEFT_AT_SOURCE in dict(copy.headers):
+                continue
             headers = {_FIRST_PLACE: f"{entry.id}:{entry.received_at}"}
             if not now:
-                headers[_JUDGED_AT] = str(entry.received_at)
+                headers[JUDGED_AT] = str(entry.received_at)
             await publisher.publish(entry.topic, [Outgoing(copy.key, copy.value, headers)])
             await publisher.publish(quarantine, [Outgoing(copy.key, b"", {_REDRIVEN: _refusal_id(entry)})])
             on_sent()

@@ -38,6 +38,8 @@ class Replay(WorkerStatus):
             for number, each in self._extents.items()
         }
         starts = dict(await pipeline.choose_starts(await pipeline.read_positions(), bounds))
+        if from_start:  # Or a store that is already level would end the replay before its last write.
+            self.positions.update(starts)
         self.note_stored(0)
         ends = {number: each.end for number, each in self._extents.items()}
         polls = read_stretch(self._url, self._sink.topic, starts, ends, in_time_order=in_time_order)

@@ -9,7 +9,7 @@ from aiokafka import TopicPartition, errors
 
 from stocktake.errors import UnavailableError
 from stocktake.streams.broker import reader
-from stocktake.streams.consumer import Poll, _poll
+from stocktake.streams.consumer import Poll, poll_once
 from stocktake.streams.quarantine import arrival_time
 from stocktake.streams.sink import Message, Positions
 from stocktake.streams.topics import Topic
@@ -56,7 +56,7 @@ async def read_stretch(
 
 async def _any(consumer: Any) -> Poll:
     starts = {each.partition: await consumer.position(each) for each in consumer.assignment()}
-    poll, _ = await _poll(consumer, starts)
+    poll, _ = await poll_once(consumer, starts)
     for each in consumer.assignment():  # A transaction's marker moves the position but is no message.
         if (position := await consumer.position(each)) > starts[each.partition]:
             poll.spans[each.partition] = starts[each.partition], position

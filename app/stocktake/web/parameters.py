@@ -1,17 +1,13 @@
 """What an address may say. Each parameter both reads its value and describes itself for OpenAPI."""
 
 import re
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from stocktake.errors import InputError
-from stocktake.inventory.kinds import EARLIEST_TIME, KINDS, LATEST_TIME
-from stocktake.times import DAY, HOUR, MINUTE, SECOND, parse_time
-
-_UNITS = {"s": SECOND, "m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
-_SPAN = re.compile(r"([0-9]{1,9})([smhdw])")
+from stocktake.inventory.kinds import KINDS
+from stocktake.times import parse_moment, parse_span
 
 
 @dataclass(frozen=True)
@@ -71,26 +67,7 @@ def number(name: str, description: str, most: int, default: int) -> Parameter:
 
 def moment(name: str, description: str, default: str = "") -> Parameter:
     forms = "an RFC 3339 time, a date, now, or a span before now such as 7d"
-
-    def read(text: str) -> int:
-        try:
-            if text == "now" or _SPAN.fullmatch(text):
-                instant = time.time_ns() - (0 if text == "now" else _span(text))
-            else:
-                instant = parse_time(text if ":" in text else f"{text}T00:00:00Z")
-        except ValueError:
-            raise ValueError(f"write {forms}") from None
-        if not EARLIEST_TIME <= instant <= LATEST_TIME:
-            raise ValueError("must be between the years 1900 and 2262")
-        return instant
-
-    return Parameter(name, f"{description} Write {forms}.", read, default=default)
-
-
-def _span(text: str) -> int:
-    if not (match := _SPAN.fullmatch(text)):
-        raise ValueError("write a number and a unit, such as 12h, 7d or 2w")
-    return int(match[1]) * _UNITS[match[2]]
+    return Parameter(name, f"{description} Write {forms}.", parse_moment, default=default)
 
 
 def kind(description: str, default: str = "") -> Parameter:
@@ -99,4 +76,4 @@ def kind(description: str, default: str = "") -> Parameter:
 
 TENANT = Parameter("tenant", "Only this one of the token's tenants.")
 RETIRED = flag("retired", "Include retired assets.")
-SEEN_WITHIN = Parameter("seen_within", "Only assets heard from within a span such as 7d.", _span)
+SEEN_WITHIN = Parameter("seen_within", "Only assets heard from within a span such as 7d.", parse_span)

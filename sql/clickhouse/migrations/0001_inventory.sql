@@ -71,6 +71,7 @@ CREATE TABLE IF NOT EXISTS asset_inventory_records${g} (
     mode Enum8('snapshot' = 1, 'delta' = 2),
     record_id String,
     items UInt32,  -- As listed, duplicates included.
+    managers Array(String),  -- Of its packages, in lower case, so that a search can say what it covered.
     digest UInt64,  -- Names its holdings.
     month Date,
     partition UInt32,
@@ -101,9 +102,11 @@ CREATE TABLE IF NOT EXISTS asset_inventory_scans${g} (
 ) ENGINE = ReplacingMergeTree(recency) ORDER BY (tenant_id, agent_id, kind)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
--- How far these tables hold each partition of the topic.
+-- How far these tables hold each partition of the topic. Every position is written in 64 copies, which
+-- spread over any shards, so that one shard going back to a backup shows as the whole going back.
 CREATE TABLE IF NOT EXISTS progress${g} (
     partition UInt32,
+    copy UInt8,
     next_offset UInt64
-) ENGINE = ReplacingMergeTree(next_offset) ORDER BY partition
+) ENGINE = ReplacingMergeTree(next_offset) ORDER BY (partition, copy)
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;

@@ -71,6 +71,8 @@ def _holds(order: Order, version: str, sign: str, bound: str) -> bool | None:
         if part and not part.search(bound):
             version = part.sub("", version)
     installed, wanted = _key(order, version), _key(order, bound)
+    if installed is not None and wanted is None and order is not DOTTED:
+        return _holds(DOTTED, version, sign, bound)  # Another manager's bound: the numbers may settle it.
     if installed is None or wanted is None:
         return None
     if order is DOTTED and installed[0] == wanted[0] and installed[1] != wanted[1]:

@@ -28,6 +28,7 @@ _OUTAGES = {
     _CODES.NETWORK_ERROR,
     _CODES.MEMORY_LIMIT_EXCEEDED,
     _CODES.TABLE_IS_READ_ONLY,
+    774,  # The same, by the table's own setting. The driver has no name for it.
     _CODES.NOT_ENOUGH_SPACE,
     _CODES.TOO_MANY_PARTS,
     _CODES.ALL_CONNECTION_TRIES_FAILED,

@@ -41,6 +41,7 @@ class Layer(Struct, gc=False):
     digest: int
     at: int
     month: int
+    managers: str  # A JSON array, because the driver reads text faster than lists.
 
 
 # An entry, the item's own time or 0, and when it was last seen.
@@ -107,8 +108,10 @@ def layers(
     where, parameters = scope_of(assets)
     lines = [(host.tenant_id, host.agent_id, host.line, place) for place, host in enumerate(assets)]
     rows = inventory.query(
-        f"""SELECT place, digest, max((at, position)).1 AS newest, toUInt16(max(month)) FROM (
-            SELECT tenant_id, agent_id, digest, position, month, mode,
+        f"""SELECT place, digest, max((at, position)).1 AS newest, toUInt16(max(month)),
+            toJSONString(any(managers))
+        FROM (
+            SELECT tenant_id, agent_id, digest, position, month, mode, managers,
                 toUnixTimestamp64Nano(collected_at) AS at
             FROM asset_inventory_records${{g}}
             WHERE {where} AND kind = %(kind)s AND items > 0 AND at >= %(horizon)s
@@ -123,8 +126,8 @@ def layers(
         ],
     )
     found: list[list[Layer]] = [[] for _ in assets]
-    for place, digest, at, month in rows:
-        found[place].append(Layer(digest, at, month))
+    for place, digest, at, month, managers in rows:
+        found[place].append(Layer(digest, at, month, managers))
     return found
 
 

@@ -10,6 +10,7 @@ from stocktake.inventory.kinds import KINDS, Item, Kind
 from stocktake.inventory.record import RETIRE_COLLECTOR
 from stocktake.stores.clickhouse.connection import ClickHouse
 from stocktake.stores.clickhouse.schema import READ, Generation, generation
+from stocktake.stores.clickhouse.shards import POSITION_COPIES
 from stocktake.times import format_time
 
 # Only these tenants, or all if None.
@@ -55,9 +56,10 @@ class HeldItem:
 
 def positions(store: ClickHouse, source: Generation) -> dict[int, int]:
     """For each partition, the offset up to which the generation holds it."""
-    return dict(
-        store.query(source.sql("SELECT partition, max(next_offset) FROM progress${g} GROUP BY partition"))
-    )
+    statement = """SELECT partition, min(reached) FROM (
+        SELECT partition, copy, max(next_offset) AS reached FROM progress${g} GROUP BY partition, copy
+    ) GROUP BY partition HAVING count() = %(copies)s"""
+    return dict(store.query(source.sql(statement), {"copies": POSITION_COPIES}))
 
 
 def scope(tenants: Tenants, agents: Sequence[str] | None = None) -> tuple[str, dict[str, Any]]:

@@ -120,7 +120,7 @@ def intact_tables(store: ClickHouse, target: Generation) -> set[str]:
         for server in servers:
             there = _columns(server, target.suffix + shards.SHARD_SUFFIX)
             names = {column.replace(f"{shards.SHARD_SUFFIX}.", ".", 1) for column in there}
-            actual = {each for each in actual if each in names or each.startswith(shards.UNSHARDED)}
+            actual &= names
 
     def tables(columns: set[str]) -> set[str]:
         return {column.partition(f"{target.suffix}.")[0] for column in columns}
@@ -191,15 +191,9 @@ def _create(store: ClickHouse, path: Path, target: Generation) -> None:
     if not (cluster := shards.cluster_of(store, target.number)):
         _run(store, statements, target.suffix)
         return
-    whole = [each for each in statements if f" {shards.UNSHARDED}${{g}}" in each]
     with shards.shards_of(store, cluster) as servers:
         for server in servers:
-            _run(
-                server,
-                [each for each in statements if each not in whole],
-                target.suffix + shards.SHARD_SUFFIX,
-            )
-    _run(store, whole, target.suffix)
+            _run(server, statements, target.suffix + shards.SHARD_SUFFIX)
     shards.distribute(store, cluster, target.suffix)
 
 

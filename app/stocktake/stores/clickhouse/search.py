@@ -1,17 +1,19 @@
 """Who has something, who lacks it, and of whom that cannot be told."""
 
+import json
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from stocktake.errors import InputError
 from stocktake.inventory.changes import Entry, name_of
-from stocktake.inventory.kinds import OPERATING_SYSTEM, PACKAGE
+from stocktake.inventory.kinds import OPERATING_SYSTEM
 from stocktake.inventory.question import SEARCHED_FIELDS, Question, Verdict
 from stocktake.inventory.versions import sort_key
 from stocktake.stores.clickhouse import holdings
@@ -70,12 +72,11 @@ class Answer:
 def find(inventory: Inventory, tenants: Tenants, question: Question, *, first_seen: bool = False) -> Answer:
     kind = question.kind
     assets, unknown = _candidates(inventory, tenants, question)
-    managers: list[Sequence[str]] = [()] * len(assets)
+    managers: list[Collection[str]] = [()] * len(assets)
     if kind.has_history:
         stacks = holdings.layers(inventory, kind, assets)
         matches = _held_matches(inventory, question, assets, stacks, first_seen)
-        if kind is PACKAGE:
-            managers = _managers(inventory, assets, stacks)
+        managers = _managers(stacks)
     else:
         matches = _running_matches(inventory, question, assets)
 
@@ -196,17 +197,7 @@ def _running_matches(inventory: Inventory, question: Question, assets: Sequence[
     return matches
 
 
-def _managers(
-    inventory: Inventory, assets: Sequence[Host], stacks: Sequence[Sequence[Layer]]
-) -> list[Sequence[str]]:
+def _managers(stacks: Sequence[Sequence[Layer]]) -> list[Collection[str]]:
     """The managers of each host's packages, in lower case."""
-    in_catalog = "FROM catalog${g} WHERE kind = 'package'"
-    names = [name for (name,) in inventory.query(f"SELECT DISTINCT lowerUTF8(manager) {in_catalog}", {})]
-    if len(names) <= 1:
-        return [names if stack else () for stack in stacks]
-    select = f"""SELECT digest, groupUniqArray(lowered)
-        FROM (SELECT digest, arrayJoin(entries) AS entry FROM live) AS held
-        JOIN (SELECT DISTINCT entry, toLowCardinality(lowerUTF8(manager)) AS lowered {in_catalog}) AS known
-        USING entry GROUP BY digest"""
-    found = dict(holdings.live_holdings(inventory, PACKAGE, assets, stacks, select))
-    return [list({name for layer in stack for name in found.get(layer.digest, ())}) for stack in stacks]
+    parse = cache(json.loads)
+    return [{name for layer in stack for name in parse(layer.managers)} for stack in stacks]

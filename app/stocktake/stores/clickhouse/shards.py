@@ -10,12 +10,11 @@ from stocktake.errors import SetupError
 from stocktake.stores.clickhouse.connection import ClickHouse
 
 SHARD_SUFFIX = "_shard"
-# This table stays whole on the first shard, since rows cannot be deleted through a Distributed table.
-UNSHARDED = "progress"
+POSITION_COPIES = 64  # And so the most shards that a cluster can have.
 
-# All rows of an asset meet on one shard, so that it can merge them and tell which are current.
-_ASSET_KEY = "cityHash64(tenant_id, agent_id)"
-_CATALOG_KEY = "entry"
+# By the first of these columns that a table has. All rows of an asset meet on one shard, so that it can
+# merge them and tell which are current.
+_KEYS = {"agent_id": "cityHash64(tenant_id, agent_id)", "entry": "entry", "copy": "copy"}
 
 
 def cluster_of(store: ClickHouse, generation: int) -> str:
@@ -62,7 +61,7 @@ def distribute(store: ClickHouse, cluster: str, suffix: str) -> None:
             f"`{name}` {type_}" + (f" MATERIALIZED {expression}" if expression else "")
             for name, type_, expression in columns
         )
-        key = _ASSET_KEY if any(name == "agent_id" for name, _, _ in columns) else _CATALOG_KEY
+        key = next(key for column, key in _KEYS.items() if any(name == column for name, _, _ in columns))
         store.define(
             f"""CREATE OR REPLACE TABLE {table.removesuffix(SHARD_SUFFIX)} ({declared})
             ENGINE = Distributed(%(cluster)s, {store.database}, {table}, {key})""",
@@ -82,4 +81,6 @@ def _addresses(store: ClickHouse, cluster: str) -> list[tuple[str, int]]:
         raise SetupError(f"ClickHouse has no cluster named {cluster} in its remote_servers")
     if any(replica > 1 for _, _, replica in rows):
         raise SetupError(f"the cluster {cluster} has replicas, and Stocktake supports one server a shard")
+    if len(rows) > POSITION_COPIES:
+        raise SetupError(f"the cluster {cluster} has more than {POSITION_COPIES} shards")
     return [(host, port) for host, port, _ in rows]

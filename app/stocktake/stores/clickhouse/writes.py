@@ -9,6 +9,7 @@ from stocktake.inventory.fold import Accepted, newest_of_each_content
 from stocktake.inventory.kinds import KINDS
 from stocktake.inventory.record import MODES, SNAPSHOT, Reception
 from stocktake.inventory.rows import blocks, month_of
+from stocktake.stores.clickhouse import shards
 from stocktake.stores.clickhouse.connection import ClickHouse
 from stocktake.stores.clickhouse.schema import Generation
 
@@ -24,6 +25,7 @@ _RECORD_COLUMNS: dict[str, Callable[[Accepted], Any]] = {
     "mode": lambda each: MODES.index(each.record.mode) + 1,
     "record_id": lambda each: each.record.record_id,
     "items": lambda each: each.content.listed,
+    "managers": lambda each: each.content.entries.managers(each.content.rows),
     "digest": lambda each: each.digest,
     "month": month_of,
     "partition": lambda each: each.partition,
@@ -65,13 +67,24 @@ def write(
             store.insert(target.sql("asset_inventory${g}"), block.items())
         _write_records_and_scans(store, target, accepted)
     if positions:
-        progress = {"partition": pa.array(list(positions)), "next_offset": pa.array(list(positions.values()))}
+        rows = [
+            (partition, copy, end)
+            for partition, end in positions.items()
+            for copy in range(shards.POSITION_COPIES)
+        ]
+        progress = dict(
+            zip(("partition", "copy", "next_offset"), map(pa.array, zip(*rows, strict=True)), strict=True)
+        )
         store.insert(target.sql("progress${g}"), progress)
 
 
 def forget_position(store: ClickHouse, target: Generation, partition: int) -> None:
-    statement = "ALTER TABLE progress${g} DELETE WHERE partition = %(partition)s SETTINGS mutations_sync = 1"
-    store.query(target.sql(statement), {"partition": partition})
+    # Rows cannot be deleted through a Distributed table.
+    with shards.shards_of(store, shards.cluster_of(store, target.number)) as servers:
+        table = target.sql("progress${g}") + (shards.SHARD_SUFFIX if servers else "")
+        statement = f"ALTER TABLE {table} DELETE WHERE partition = %(partition)s SETTINGS mutations_sync = 1"
+        for server in servers or [store]:
+            server.query(statement, {"partition": partition})
 
 
 def _new_to_history(store: ClickHouse, target: Generation, accepted: Sequence[Accepted]) -> list[Accepted]:
