@@ -314,3 +314,27 @@ def test_protobuf_that_would_crash_the_column_decoder_is_refused():
 def test_a_time_whose_zone_takes_it_before_year_1_is_refused():
     value = one("package") | {"collected_at": "0001-01-01T00:00:00+01:00"}
     assert refusal(as_json(value)) == ("contract_violation", "collected_at")
+
+
+@ENCODINGS
+@given(st.lists(st.integers(-(2**31), 2**33), min_size=1, max_size=5), st.sampled_from([0, 1]))
+def test_hosts_with_one_package_keep_their_own_times(encode, seconds, nanos):
+    times = [each * 10**9 + nanos for each in seconds]
+    values = [
+        record("t", f"a{n}", [package("x", installed_at=format_time(at))]) for n, at in enumerate(times)
+    ]
+    compact = [encode(value).replace(b'": "', b'":"') for value in values]
+    assert [each.content.times.tolist() for each in fold(*compact)] == [[at] for at in times]
+
+
+def test_text_that_ends_like_a_time_stays_text():
+    vendor = "B\x06\x08😀\x01"
+    [row] = rows(as_protobuf(one("package", vendor=vendor)))
+    assert (row["vendor"], row["time"]) == (vendor, 0)
+
+
+@pytest.mark.parametrize("at", ["3058-10-26T03:46:07Z", "2027-02-30T00:00:00Z", "0000-01-01T00:00:00Z"])
+def test_a_bad_time_is_refused_when_read_in_bulk_too(at):
+    values = [one("package", installed_at=each) for each in (at, "2027-01-01T00:00:00Z")]
+    bad, good = fold(*(as_json(value).replace(b'": "', b'":"') for value in values))
+    assert (bad.where, good.content.listed) == ("items[0].package.installed_at", 1)

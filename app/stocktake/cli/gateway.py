@@ -5,6 +5,7 @@ import click
 
 from stocktake.cli.agent import FILE, authority_options
 from stocktake.cli.options import with_settings
+from stocktake.tuning import tune_for_streaming
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings
@@ -53,6 +54,8 @@ def gateway(
     ca_key: Path | None,
 ) -> None:
     """Take inventory and bundles from enrolled agents, over mutual TLS."""
+    tune_for_streaming()
+
     import asyncio
 
     from stocktake.gateway.authority import authority_files, load_authority

@@ -4,6 +4,7 @@ import click
 
 from stocktake.cli.options import DURATION, with_settings
 from stocktake.cli.output import counted, progress_bar, say
+from stocktake.tuning import tune_for_streaming
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings
@@ -26,6 +27,8 @@ def rebuild(settings: "Settings", registry: bool, accept_loss: bool, grace: int)
     The old tables answer until then, and what the topic no longer holds is carried over from them.
     Workers may be running or not. If it is interrupted, run it again and it carries on.
     """
+    tune_for_streaming()
+
     import asyncio
 
     from stocktake.errors import InputError, UnavailableError

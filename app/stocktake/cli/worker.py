@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stocktake.cli.options import with_settings
+from stocktake.tuning import tune_for_streaming
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings
@@ -21,6 +22,7 @@ def worker(settings: "Settings", which: str, port: int, bind: str) -> None:
     from stocktake.logs import start_logging
     from stocktake.streams.worker import run_worker
 
+    tune_for_streaming()
     sink: Sink[Any]
     if which == "inventory":
         from stocktake.streams.inventory_sink import InventorySink

@@ -90,7 +90,7 @@ class GatewayClient:
                     # The gateway's stamp would merge that host into this one.
                     raise violation("origin.agent_id", f"is not {self.agent_id}, whose credentials these are")
                 pending.append(
-                    _Pending(place, wire.encode(record), record.encoding, wire.count_items(record))
+                    _Pending(place, wire.encode(record), record.encoding, len(wire.split_items(record)))
                 )
             except RefusedError as refusal:
                 refusals[place] = refusal

@@ -172,7 +172,7 @@ def _open(submission: Submission, gateway_id: str, now: int) -> _Opened:
 def _decode(value: bytes, encoding: Encoding, index: int) -> tuple[Record | RejectedError, int]:
     try:
         record = json_form.decode(value) if encoding is Encoding.JSON else wire.decode_protobuf(value)
-        return record, wire.count_items(record)
+        return record, len(wire.split_items(record))
     except RefusedError as refusal:
         if refusal.reason == Reason.UNDECODABLE:
             raise _malformed(refusal) from None

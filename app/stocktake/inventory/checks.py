@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from stocktake.errors import RefusedError
+from stocktake.inventory import json_form
 from stocktake.inventory.columns import Columns
 from stocktake.inventory.kinds import EARLIEST_TIME, LATEST_TIME, LIST_TYPES, Field, Kind, Type
 from stocktake.inventory.record import TIME_RANGE_RULE, Reason, is_address
@@ -22,29 +24,56 @@ class _Breach(NamedTuple):
     reason: Reason = Reason.CONTRACT_VIOLATION
 
 
-def first_breaches(kind: Kind, columns: Columns) -> dict[int, RefusedError]:
+def first_breaches(kind: Kind, columns: Columns, counts: NDArray[np.int64]) -> dict[int, RefusedError]:
     """Return each bad record's first failure: items in turn, and within one its fields in wire order."""
-    ends = np.cumsum(columns.counts)
+    ends = np.cumsum(counts)
+
+    def earliest(items: NDArray[np.intp]) -> Iterator[tuple[int, int, int]]:
+        """For each record among some items: its place, its first such item's place in it and in `items`."""
+        if len(items):
+            places, firsts = np.unique(np.searchsorted(ends, items, side="right"), return_index=True)
+            within = items[firsts] - (ends - counts)[places]
+            yield from zip(places.tolist(), within.tolist(), firsts.tolist(), strict=True)
+
     first: dict[int, tuple[tuple[bool, int], RefusedError]] = {}
     for path, breach in _breaches(kind, columns):
-        if not len(breach.rows):
-            continue
-        places, earliest = np.unique(np.searchsorted(ends, breach.rows, side="right"), return_index=True)
-        for place, at in zip(places.tolist(), earliest.tolist(), strict=True):
-            item = int(breach.rows[at] - (ends[place] - columns.counts[place]))
+        for place, item, at in earliest(breach.rows):
             rank = (breach.reason is Reason.UNSTORABLE, item)  # The contract's own rules come first.
             if place not in first or rank < first[place][0]:
                 element = "" if breach.elements is None else f"[{breach.elements[at]}]"
                 first[place] = rank, RefusedError(breach.reason, f"items[{item}]{path}{element}", breach.rule)
-    return {place: refusal for place, (_, refusal) in first.items()}
+    refusals = {place: refusal for place, (_, refusal) in first.items()}
+    undecoded = _for_each_item(_Breach(np.array(list(columns.faults), np.intp), ""), columns).rows
+    for place, item, at in earliest(undecoded):
+        refusals[place] = _undecoded(columns.faults[columns.rows[undecoded[at]]], item)
+    return refusals
+
+
+def _undecoded(error: Exception, item: int) -> RefusedError:
+    if isinstance(error, DecodeError):
+        return RefusedError(Reason.UNDECODABLE, "items", "are not valid protobuf")
+    alone = json_form.refusal(error)
+    return RefusedError(alone.reason, f"items[{item}]{alone.where.removeprefix('[0]')}", alone.rule)
 
 
 def _breaches(kind: Kind, columns: Columns) -> Iterator[tuple[str, _Breach]]:
-    if columns.of_other_kind is not None:
-        yield "", _Breach(np.flatnonzero(columns.of_other_kind), f"is not a {kind.name}")
+    yield "", _for_each_item(_Breach(columns.of_other_kind, f"is not a {kind.name}"), columns)
     for field in kind.fields:
-        for breach in _field_breaches(field, columns.fields[field.name]):
-            yield f".{kind.name}.{field.name}", breach
+        is_time = field.type is Type.TIME
+        for breach in _field_breaches(field, columns.times if is_time else columns.fields[field.name]):
+            yield f".{kind.name}.{field.name}", breach if is_time else _for_each_item(breach, columns)
+
+
+def _for_each_item(breach: _Breach, columns: Columns) -> _Breach:
+    """From a breach by some distinct items, the same by all the items that repeat them."""
+    if not len(breach.rows):
+        return breach
+    items = np.flatnonzero(np.isin(columns.rows, breach.rows))
+    if breach.elements is None:
+        return breach._replace(rows=items)
+    return breach._replace(
+        rows=items, elements=breach.elements[np.searchsorted(breach.rows, columns.rows[items])]
+    )
 
 
 def _field_breaches(field: Field, column: pa.Array) -> Iterator[_Breach]:

@@ -1,6 +1,6 @@
 """Decode the items of many records of one kind into Arrow columns, the same from either encoding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
@@ -15,13 +15,15 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from ptars import HandlerPool
 
-from stocktake.errors import RefusedError
 from stocktake.inventory import json_form
 from stocktake.inventory.kinds import LARGEST, LIST_TYPES, Field, Kind, Type
-from stocktake.inventory.protos import items_class
-from stocktake.inventory.record import Reason
+from stocktake.inventory.protos import envelope_class, items_class
+from stocktake.inventory.record import Encoding
+from stocktake.inventory.repeats import STAND_IN_SECONDS, find_repeats
+from stocktake.inventory.wire import Piece
 from stocktake.times import SECOND, parse_time
 
+_RUN_ITEMS = 1000
 ARROW_TYPES = {
     Type.TEXT: pa.string(),
     Type.UINT32: pa.uint32(),
@@ -32,54 +34,89 @@ ARROW_TYPES = {
 }
 
 
+_Fields = dict[str, pa.Array]
+_Faults = dict[int, Exception]
+
+
 @dataclass
 class Columns:
     """Items as the wire has them, not yet checked: enums are numbers, and only a time can be null."""
 
-    fields: dict[str, pa.Array]
-    counts: NDArray[np.int64]  # Of each record's items; 0 where it was refused.
-    refusals: dict[int, RefusedError]  # By the record's place.
-    of_other_kind: NDArray[np.bool_] | None = None
+    fields: _Fields  # Of the distinct items.
+    rows: NDArray[np.int32]  # For each item, its place among the distinct.
+    times: pa.Array | None  # For each item.
+    of_other_kind: NDArray[np.intp]  # Places among the distinct.
+    faults: _Faults  # Why a distinct item could not be decoded.
 
 
-def from_protobuf(kind: Kind, bodies: Sequence[bytes]) -> Columns:
-    refusals = {}
-    # ptars trusts its input, and a malformed message can crash the process. So it gets only what
-    # protobuf itself has read and written again.
-    well_formed = []
-    for place, body in enumerate(bodies):
-        try:
-            message = items_class(kind).FromString(body)
-            message.DiscardUnknownFields()
-            well_formed.append(message.SerializeToString())
-        except DecodeError:
-            refusals[place] = RefusedError(Reason.UNDECODABLE, "items", "are not valid protobuf")
-            well_formed.append(b"")
-    batch = _handler(kind).list_to_record_batch(well_formed)
-    lists = batch.column("items")
-    items = lists.flatten().field(kind.name)
-    fields = {field.name: items.field(field.name) for field in kind.fields}
+def decode_columns(kind: Kind, encoding: Encoding, items: Sequence[Piece]) -> Columns:
+    decode = _from_json if encoding is Encoding.JSON else _from_protobuf
+    spared = np.empty(0, np.int64)
+    while True:
+        repeats = find_repeats(kind, encoding, items, spared)
+        fields, of_other_kind, faults = decode(kind, repeats.distinct)
+        if not kind.time_field:
+            return Columns(fields, repeats.rows, None, of_other_kind, faults)
+        times = fields[kind.time_field]
+        seconds, nanos = (part.fill_null(0).to_numpy()[repeats.rows] for part in times.flatten())
+        # What was lifted was the item's time only if the stand-in has become its time.
+        if len(mistaken := repeats.lifted[seconds[repeats.lifted] != STAND_IN_SECONDS]):
+            spared = np.concatenate((spared, mistaken))
+            continue
+        seconds[repeats.lifted] = repeats.seconds
+        absent = pa.array(times.is_null().to_numpy(zero_copy_only=False)[repeats.rows])
+        own = pa.StructArray.from_arrays([seconds, nanos], ["seconds", "nanos"], mask=absent)
+        return Columns(fields, repeats.rows, own, of_other_kind, faults)
+
+
+def _from_protobuf(kind: Kind, items: list[bytes]) -> tuple[_Fields, NDArray[np.intp], _Faults]:
+    def well_formed(some: list[bytes]) -> bytes:
+        # ptars trusts its input, and a malformed message can crash the process. So it gets only what
+        # protobuf itself has read and written again.
+        message = items_class(kind).FromString(envelope_class()(items=some).SerializeToString())
+        message.DiscardUnknownFields()
+        return bytes(message.SerializeToString())
+
+    bodies, faults = _in_bulk(well_formed, items, (DecodeError,), blank=b"")
+    decoded = _handler(kind).list_to_record_batch(bodies).column("items").flatten().field(kind.name)
+    fields = {field.name: decoded.field(field.name) for field in kind.fields}
     # ptars marks elements as never null, and columns must be of one type to be joined with JSON's.
     fields |= {f.name: fields[f.name].cast(ARROW_TYPES[f.type]) for f in kind.fields if f.type in LIST_TYPES}
-    of_other_kind = items.is_null().to_numpy(zero_copy_only=False) if items.null_count else None
-    return Columns(fields, np.diff(lists.offsets.to_numpy()).astype(np.int64), refusals, of_other_kind)
+    return fields, np.flatnonzero(decoded.is_null().to_numpy(zero_copy_only=False)), faults
 
 
-def from_json(kind: Kind, bodies: Sequence[bytes]) -> Columns:
-    decoder = _json_decoder(kind)
-    refusals = {}
-    lists = []
-    for place, body in enumerate(bodies):
-        try:
-            lists.append(decoder.decode(body))
-        except json_form.DECODE_ERRORS as error:
-            refusals[place] = json_form.refusal(error, "items")
-            lists.append([])
-    items = list(chain.from_iterable(lists))
+def _from_json(kind: Kind, items: list[bytes]) -> tuple[_Fields, NDArray[np.intp], _Faults]:
+    def structs(some: list[bytes]) -> Any:
+        return _json_decoder(kind).decode(b"[%b]" % b",".join(some))
+
+    lists, faults = _in_bulk(structs, items, json_form.DECODE_ERRORS, blank=b"{}")
+    decoded = list(chain.from_iterable(lists))
     fields = {
-        field.name: _json_column(field, list(map(attrgetter(field.name), items))) for field in kind.fields
+        field.name: _json_column(field, list(map(attrgetter(field.name), decoded))) for field in kind.fields
     }
-    return Columns(fields, np.array(list(map(len, lists)), np.int64), refusals)
+    return fields, np.empty(0, np.intp), faults
+
+
+def _in_bulk(
+    decode: Callable[[list[bytes]], Any],
+    items: list[bytes],
+    errors: tuple[type[Exception], ...],
+    blank: bytes,
+) -> tuple[list[Any], _Faults]:
+    """Decode runs of items. Where one fails, go through it singly, with a blank for each bad item."""
+    runs, faults = [], {}
+    for start in range(0, len(items), _RUN_ITEMS):
+        run = items[start : start + _RUN_ITEMS]
+        try:
+            runs.append(decode(run))
+        except errors:
+            for place, item in enumerate(run, start):
+                try:
+                    runs.append(decode([item]))
+                except errors as error:
+                    faults[place] = error.with_traceback(None)
+                    runs.append(decode([blank]))
+    return runs, faults
 
 
 @cache

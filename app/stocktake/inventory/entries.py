@@ -51,8 +51,7 @@ def item_id(kind: Kind, parts: Iterable[bytes]) -> bytes:
 
 def distinct_entries(kind: Kind, items: pa.Table) -> tuple[Entries, NDArray[np.int64]]:
     """Return the entries of checked items, and each item's place among them."""
-    identifying = {name for part in kind.identity for name in part}
-    keyed = [field for field in kind.fields if field.type is not Type.TIME or field.name in identifying]
+    keyed = kind.fields if kind.is_identified_by_time else kind.shared_fields
     parts = [_as_bytes(items.column(field.name).combine_chunks(), field.type) for field in keyed]
     encoded = pc.binary_join_element_wise(*parts, _BETWEEN_FIELDS).dictionary_encode()
     codes = encoded.indices.to_numpy()

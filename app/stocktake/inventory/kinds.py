@@ -71,6 +71,10 @@ class Kind:
         """No kind has two times, and the one it has is what sets apart hosts that are otherwise alike."""
         return next((field.name for field in self.fields if field.type is Type.TIME), None)
 
+    @property
+    def is_identified_by_time(self) -> bool:
+        return any(self.time_field in part for part in self.identity)
+
     @cached_property
     def shared_fields(self) -> tuple[Field, ...]:
         return tuple(field for field in self.fields if field.type is not Type.TIME)

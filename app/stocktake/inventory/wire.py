@@ -1,5 +1,6 @@
 """A record on the topic: JSON if it starts with `{`, and otherwise protobuf."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -21,6 +22,8 @@ from stocktake.inventory.record import (
     Record,
 )
 from stocktake.times import SECOND, VALID_SECONDS
+
+Piece = bytes | msgspec.Raw
 
 _KIND_NAMES = {kind.number: kind.name for kind in KINDS.values()}
 _MODE_NAMES = dict(enumerate(MODES, 1))
@@ -93,12 +96,13 @@ def headers(record: Record) -> dict[str, str]:
     return {"content-type": record.encoding.value, "schema": RECORD, "schema-version": str(SCHEMA_VERSION)}
 
 
-def count_items(record: Record) -> int:
-    """Count without decoding them. Raises `RefusedError` if JSON's `items` is no array."""
+def split_items(record: Record) -> Sequence[Piece]:
+    """Each item's bytes, not yet decoded. Raises `RefusedError` if JSON's `items` is no array."""
     if record.encoding is Encoding.PROTOBUF:
-        return len(envelope_class().FromString(record.items).items)
+        items: Sequence[bytes] = envelope_class().FromString(record.items).items
+        return items
     try:
-        return len(_JSON_ITEMS.decode(record.items))
+        return _JSON_ITEMS.decode(record.items)
     except json_form.DECODE_ERRORS as error:
         raise json_form.refusal(error, "items") from None
 

@@ -119,6 +119,10 @@ class RunConsumer(Consumer):
             if coordinator := self._kafka._coordinator:
                 await self._in_thread(coordinator.close())
 
+    async def on_partitions_assigned(self, assigned: set[TP], generation_id: int = 0) -> None:
+        self._kafka._fetcher._fetch_max_wait_ms = _FETCH_WAIT_MS
+        await super().on_partitions_assigned(assigned, generation_id)
+
     async def getmany(self, timeout: float) -> AsyncIterator[tuple[TP, Any]]:
         if not self.flow_active:
             await self.wait(self.can_resume_flow.wait(), timeout=timeout)
@@ -163,7 +167,6 @@ class RunConsumer(Consumer):
             self._delivered = dict(starts)
 
             async def seek() -> None:
-                kafka._fetcher._fetch_max_wait_ms = _FETCH_WAIT_MS
                 for tp in partitions:
                     kafka.seek(tp, self._delivered[tp.partition])
 

@@ -30,7 +30,6 @@ class Replay(WorkerStatus):
 
     async def to_end(self, *, from_start: bool = False, in_time_order: bool = False) -> None:
         """Return once the store holds all that the topic held when this was called."""
-        sys.setswitchinterval(0.001)  # As in a worker: fetching, decoding and writing take turns.
         self._extents = await progress.extents(self._url, self._sink.topic)
         pipeline = Pipeline(self._sink, self.quarantine, self)
         bounds = {

@@ -34,8 +34,6 @@ _WATCH_SECONDS = 2
 
 def run_worker(broker_url: str, sink: Sink[Any], *, bind: str, port: int) -> NoReturn:
     """Consume until told to stop. Never returns: threads that wait on a server must not hold the exit."""
-    # Fetching, decoding and writing take turns, and the writer waits on replies.
-    sys.setswitchinterval(0.001)
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     worker = _Worker(broker_url, sink, bind, port)
