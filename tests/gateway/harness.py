@@ -150,6 +150,7 @@ class Site:
     async def running(self):
         async with Publisher(self.broker) as publisher, aiohttp.ClientSession() as self.session:
             self.gateway = Gateway(Roster(), publisher, Intake("test-gateway"))
+            self.gateway.capacity.patience_seconds = 0.1
             self.following = asyncio.create_task(self.gateway.roster.follow(self.broker))
             checking = asyncio.create_task(self.gateway.intake.run())
             self._start = await self._read(lambda consumer, partitions: consumer.end_offsets(partitions))

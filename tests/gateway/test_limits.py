@@ -55,6 +55,15 @@ async def test_a_batch_waits_if_its_decoded_size_is_not_free_now(site, agent):
         assert (await agent.post()).verdict == ACKNOWLEDGED
 
 
+async def test_a_request_queues_until_there_is_room(site, agent):
+    capacity = site.gateway.capacity
+    capacity.patience_seconds = 300
+    with capacity.hold("another", capacity.max_bytes):
+        posting = asyncio.create_task(agent.post())
+        await until(lambda: capacity._queue)
+    assert (await posting).verdict == ACKNOWLEDGED
+
+
 async def test_one_agent_cannot_take_every_place_and_all_together_are_bounded(site, agent):
     capacity = site.gateway.capacity
     capacity.max_requests = 8

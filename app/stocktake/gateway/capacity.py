@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -13,6 +14,8 @@ from stocktake.gateway.protocol import MAX_BODY_BYTES, Refusal, RejectedError
 MAX_BYTES = 128 << 20
 _SHARES = 4  # One agent gets at most a quarter.
 _RESERVATION_SECONDS = 1
+_PATIENCE_SECONDS = 8
+_MAX_QUEUED = 1024
 
 
 @dataclass
@@ -26,8 +29,29 @@ class Capacity:
         self.max_requests = max_requests
         self.max_bytes = max_bytes
         self.read_seconds = read_seconds
+        self.patience_seconds: float = _PATIENCE_SECONDS
         self.load = Load()
+        self._queue: dict[asyncio.Future[None], None] = {}  # In order of arrival.
         self._by_agent: dict[str, Load] = {}
+
+    async def wait_for_room(self) -> None:
+        """Queue for a while, body unread, since a refused body has been decrypted for nothing and comes again."""
+        if self._is_crowded() and self.max_requests and len(self._queue) < _MAX_QUEUED:
+            turn = asyncio.get_running_loop().create_future()
+            self._queue[turn] = None
+            try:
+                await asyncio.wait([turn], timeout=self.patience_seconds)
+            finally:
+                self._queue.pop(turn, None)
+
+    def _is_crowded(self) -> bool:
+        # Half is left free, because what is admitted grows when it is decoded.
+        return self.load.requests >= self.max_requests or 2 * self.load.size >= self.max_bytes
+
+    def _call_next(self, count: int) -> None:
+        for turn in list(islice(self._queue, count)):
+            del self._queue[turn]
+            turn.set_result(None)
 
     @contextmanager
     def hold(self, agent_id: str, size: int) -> Iterator["Hold"]:
@@ -52,10 +76,13 @@ class Capacity:
         self._by_agent[agent_id] = own
         if not own.requests:
             del self._by_agent[agent_id]
+        if min(requests, size) < 0 and not self._is_crowded():
+            self._call_next(2)
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for those in flight."""
         self.max_requests = 0
+        self._call_next(len(self._queue))
         while self.load.requests:
             await asyncio.sleep(0.02)
 

@@ -127,6 +127,7 @@ class Gateway:
         if request.content_type not in media_types:
             raise RejectedError(Refusal.MEDIA_TYPE, f"Content-Type must be {' or '.join(media_types)}")
         length = MAX_BODY_BYTES if request.content_length is None else request.content_length
+        await self.capacity.wait_for_room()
         with self.capacity.hold(sender.agent_id, min(length, MAX_BODY_BYTES)) as hold:
             body = await hold.read_body(request)
             # A slow body must not carry an agent past its revocation.

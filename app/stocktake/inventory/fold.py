@@ -1,8 +1,8 @@
 """From the topic's values to what the store writes, doing the work for a repeated scan only once."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
-from typing import Protocol
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct, structs
 
@@ -46,6 +46,11 @@ class Accepted(Struct, gc=False):
         return self.received_at // SECOND << 31 | self.offset & (2**31 - 1)
 
 
+class Decoded(NamedTuple):
+    rows: int
+    size: int  # In memory.
+
+
 class Folder:
     """Remembers what bytes decode to. That depends on no store, so it is never out of date."""
 
@@ -53,8 +58,8 @@ class Folder:
         self._contents: dict[bytes, Content] = {}
         self._cached_bytes = 0
 
-    def fold(self, arrivals: Sequence[Arrival]) -> tuple[list[Accepted | RefusedError], int]:
-        """Judge each arrival. Also return the bytes of memory that the newly decoded contents take."""
+    def fold(self, arrivals: Sequence[Arrival]) -> tuple[list[Accepted | RefusedError], Decoded]:
+        """Judge each arrival. Also say how much had to be decoded."""
         if self._cached_bytes > _CACHE_BYTES:
             self._contents, self._cached_bytes = {}, 0
         opened = [_open(arrival) for arrival in arrivals]
@@ -67,7 +72,7 @@ class Folder:
         decoded = dict(zip(unseen, decode_contents(list(unseen.values())), strict=True))
         fresh = {key: content for (key, _), content in decoded.items() if isinstance(content, Content)}
         self._contents |= fresh
-        self._cached_bytes += (added := _size(fresh.values()))
+        self._cached_bytes += (added := _measure(fresh.values())).size
 
         outcomes: list[Accepted | RefusedError] = []
         for arrival, each in zip(arrivals, opened, strict=True):
@@ -122,9 +127,7 @@ def _accept(
     )
 
 
-def _size(contents: Iterable[Content]) -> int:
-    rows, shared = 0, set()
-    for content in contents:
-        rows += _BYTES_PER_CONTENT + _BYTES_PER_ROW * len(content.rows)
-        shared.add(content.entries)
-    return rows + sum(int(entries.table.nbytes) for entries in shared)
+def _measure(contents: Collection[Content]) -> Decoded:
+    rows = sum(len(content.rows) for content in contents)
+    shared = sum(entries.table.nbytes for entries in {content.entries for content in contents})
+    return Decoded(rows, _BYTES_PER_ROW * rows + _BYTES_PER_CONTENT * len(contents) + shared)

@@ -31,6 +31,8 @@ def prepare(
         "port": port,
         "unix_socket_directories": "",
         "max_connections": 200,
+        "shared_buffers": "512MB",  # Appends land all over two indexes, which should fit.
+        "max_wal_size": "4GB",
     } | (extra_config or {})
     launch = _launch(programs / "postgres", data, *(f"--{name}={value}" for name, value in settings.items()))
     launch.stop_signal = signal.SIGINT.value  # SIGTERM would wait for every client to leave.

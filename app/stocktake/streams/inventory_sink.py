@@ -16,9 +16,10 @@ from stocktake.streams.sink import Message, Positions, Prepared, Quarantine, Ref
 
 T = TypeVar("T")
 
-# One write takes about a million new rows, or this many records. Repeated scans add almost nothing to
-# memory, so in a backlog they wait, and only the last of each is written.
-_BYTES_PER_WRITE = 12 << 20
+# Any of these fills a write. Repeated scans count only as records, so in a backlog they wait for the
+# batch to grow old, and only the last of each is written.
+_NEW_ROWS_PER_WRITE = 750_000
+_NEW_BYTES_PER_WRITE = 96 << 20
 _RECORDS_PER_WRITE = 20_000
 
 
@@ -47,14 +48,19 @@ class InventorySink:
         await self._call(writes.forget_position, self._generation, partition)
 
     def prepare(self, messages: Sequence[Message]) -> Prepared[Accepted]:
-        outcomes, size = self._folder.fold(messages)
+        outcomes, new = self._folder.fold(messages)
         accepted = [outcome for outcome in outcomes if isinstance(outcome, Accepted)]
         refused = [
             Refusal(message, outcome, _tenant_of(message))
             for message, outcome in zip(messages, outcomes, strict=True)
             if isinstance(outcome, RefusedError)
         ]
-        return Prepared(accepted, refused, max(size / _BYTES_PER_WRITE, len(accepted) / _RECORDS_PER_WRITE))
+        shares = (
+            new.rows / _NEW_ROWS_PER_WRITE,
+            new.size / _NEW_BYTES_PER_WRITE,
+            len(accepted) / _RECORDS_PER_WRITE,
+        )
+        return Prepared(accepted, refused, max(shares))
 
     async def write(self, accepted: Sequence[Accepted], positions: Positions, quarantine: Quarantine) -> None:
         await self._call(writes.write, self._generation, accepted, positions)
