@@ -45,7 +45,7 @@ def test_each_manager_has_its_own_order(manager):
         ("!=1.0", "1.0.0", "pypi", False),
         ("<2", "1.9 (x64)", "programs", True),
         ("<2", "2.0-beta", "programs", None),
-        ("<3.0.11-1~deb12u2", "3.0.1", "pypi", None),
+        ("<3.0.11-1~deb12u2", "3.0.11", "pypi", None),
         (">=2,<3.0-1~x", "1.0", "pypi", False),
     ],
 )

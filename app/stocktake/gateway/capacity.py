@@ -35,7 +35,7 @@ class Capacity:
         self._by_agent: dict[str, Load] = {}
 
     async def wait_for_room(self) -> None:
-        """Queue for a while, body unread, since a refused body has been decrypted for nothing and comes again."""
+        """Queue for a while, body unread: a refused body is decrypted for nothing, and comes again."""
         if self._is_crowded() and self.max_requests and len(self._queue) < _MAX_QUEUED:
             turn = asyncio.get_running_loop().create_future()
             self._queue[turn] = None
