@@ -227,13 +227,15 @@ async def race(dotnet, server, scale):
         met.append(report(name, applying[-1], events / min(loop), "row by row", MIN_APPLY_RATIO))
 
     stored = int(STORED_EVENTS * scale)
-    async with database(server) as (url, connection):
-        await fill(connection, verify(small).envelope.tenant_id, stored)
-        full = count / min([await apply_seconds(multiplied(small, 1, tag), url) for tag in "abc"])
+    onto = []
+    for rows in (0, stored):  # The same bundles both times: a renamed copy is slower than the original.
+        async with database(server) as (url, connection):
+            await fill(connection, verify(small).envelope.tenant_id, rows)
+            onto.append(count / min([await apply_seconds(multiplied(small, 1, tag), url) for tag in "abc"]))
     steady = 1 / MAX_GROWTH
     met.append(report("verify, ten times the bundle", verifying[1], verifying[0], "the small", steady))
     met.append(report("apply, ten times the bundle", applying[1], applying[0], "the small", steady))
-    met.append(report(f"apply onto {stored:,} events", full, applying[0], "onto none", steady))
+    met.append(report(f"apply onto {stored:,} events", onto[1], onto[0], "onto none", steady))
     return all(met)
 
 
