@@ -56,9 +56,7 @@ def _processes(hosts: int, seed: int) -> Iterator[Scan]:
 
 WORKLOADS = {
     "first": Workload("First scans of 2,000 packages", 3000, _days(1), ("go", "engine")),
-    "week": Workload(
-        "A week of daily scans, a tenth of the hosts changing", 1000, _days(7), tuple(PEERS)
-    ),
+    "week": Workload("A week of daily scans, a tenth of the hosts changing", 1000, _days(7), tuple(PEERS)),
     "small": Workload("Records of 5 packages", 60_000, _days(1, packages=5), ("go", "engine")),
     "kinds": Workload("All eight kinds", 1000, _all_kinds, ("go",)),
     "processes": Workload("Process lists, every item distinct", 2000, _processes, ("go",)),
