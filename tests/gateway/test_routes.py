@@ -2,9 +2,7 @@
 
 import asyncio
 import gzip
-import json
 import time
-from pathlib import Path
 
 import pytest
 
@@ -14,9 +12,9 @@ from stocktake.inventory.record import Host, Origin
 from stocktake.registry.contract import MEDIA_TYPE
 from stocktake.times import DAY, MINUTE
 from tests.gateway.harness import ACKNOWLEDGED, JSON, PROTOBUF, RecordBatch, batch, scan
+from tests.registry import making
 from tests.support.records import package
 
-VECTORS = Path(__file__).parents[1] / "registry/vectors"
 either_encoding = pytest.mark.parametrize("media_type", [PROTOBUF, JSON])
 
 
@@ -126,8 +124,8 @@ async def test_the_descriptor_states_the_limits(agent):
 
 
 async def test_a_bundle_needs_the_right_the_tenant_and_true_hashes(site):
-    bundle = (VECTORS / "genesis.1.json").read_bytes()
-    tenant = json.loads(bundle)["tenant_id"]
+    tenant = f"{site.tenant}-bundles"
+    bundle = making.bundle([making.event(tenant, "a", region="ap-south")])
     sender = await site.enroll(tenant=tenant, may_send_bundles=True)
 
     for agent, body, verdict in (
