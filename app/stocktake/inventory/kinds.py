@@ -15,6 +15,7 @@ from stocktake.times import DAY, MINUTE, parse_time
 MAX_ITEMS = 10_000
 MAX_RECORD_BYTES = 4 << 20
 MAX_CLOCK_SKEW = 5 * MINUTE
+BUCKET_SHIFT = 2  # A package's bucket is the first byte of its item_id, shifted right by this.
 # What ClickHouse's DateTime64(9) can hold.
 EARLIEST_TIME = parse_time("1900-01-01T00:00:00Z")
 LATEST_TIME = parse_time("2262-04-11T23:47:16Z")

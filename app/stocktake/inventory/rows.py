@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stocktake.inventory.entries import ranks, sort_entries
 from stocktake.inventory.fold import Accepted
-from stocktake.inventory.kinds import PACKAGE
+from stocktake.inventory.kinds import BUCKET_SHIFT, PACKAGE
 from stocktake.times import DAY, to_datetime
 
 Columns = dict[str, pa.Array]
@@ -20,7 +20,6 @@ Columns = dict[str, pa.Array]
 _BLOCK_ROWS = 1_000_000
 _BLOCK_BYTES = 128 << 20
 _LONG_EXPIRED = 450 * DAY
-BUCKET_SHIFT = 2  # A package's bucket is the first byte of its item_id, shifted right by this.
 
 
 def month_of(each: Accepted) -> int:

@@ -12,12 +12,11 @@ from typing import Any
 from msgspec import Struct
 
 from stocktake.inventory.changes import Entry
-from stocktake.inventory.kinds import PACKAGE, Kind
+from stocktake.inventory.kinds import BUCKET_SHIFT, PACKAGE, Kind
 from stocktake.inventory.record import RETIRE_COLLECTOR
 from stocktake.stores.clickhouse.reads import Inventory, Tenants, scope
 
 AssetKey = tuple[str, str]  # Tenant and agent.
-_BUCKET_SHIFT = 2  # As in inventory.rows, which readers do not import because it loads Arrow.
 
 
 class Host(Struct, gc=False):
@@ -172,7 +171,7 @@ def entries_numbered(inventory: Inventory, kind: Kind, wanted: Iterable[int]) ->
 
 def in_buckets(kind: Kind, entries: Mapping[int, Entry]) -> str:
     """A condition that keeps only the rows of holdings in which these entries can be."""
-    buckets = {int(entry.item_id[:2], 16) >> _BUCKET_SHIFT for entry in entries.values()}
+    buckets = {int(entry.item_id[:2], 16) >> BUCKET_SHIFT for entry in entries.values()}
     return f"bucket IN {sorted(buckets)}" if kind is PACKAGE else "1"
 
 
