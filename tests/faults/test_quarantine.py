@@ -6,8 +6,10 @@ import time
 import pytest
 
 from stocktake.errors import RefusedError
+from stocktake.streams import quarantine_index
+from stocktake.streams.broker import admin_client
 from stocktake.streams.publisher import Publisher
-from stocktake.streams.quarantine import copy_of
+from stocktake.streams.quarantine import copy_of, read_entries
 from stocktake.streams.sink import Message, Refusal
 from stocktake.streams.topics import INVENTORY, INVENTORY_QUARANTINE, create_topics
 from stocktake.times import DAY, SECOND
@@ -102,6 +104,75 @@ def test_an_entry_refused_again_on_a_lower_partition_stays_listed(scene):
     settle(scene.stack)
 
     assert scene.quarantined()[99, 5].refused_at[0] < 99
+
+
+def test_a_listing_fetches_only_the_copies_that_have_no_note(own_stack, monkeypatch):
+    def copies(*offsets):
+        messages = [Message(0, offset, 1, b"web-1", b"\xff" * offset, []) for offset in offsets]
+        return [
+            copy_of(INVENTORY, Refusal(each, RefusedError("undecodable", "", "no"), None))
+            for each in messages
+        ]
+
+    async def write():
+        async with Publisher(own_stack.broker) as publisher:
+            await quarantine_index.set_aside(publisher, INVENTORY_QUARANTINE, copies(*range(1, 301)))
+            await publisher.publish(INVENTORY_QUARANTINE, copies(301, 302))  # As if it crashed here.
+            await quarantine_index.set_aside(publisher, INVENTORY_QUARANTINE, copies(303))
+
+    async def start_anew():
+        async with admin_client(own_stack.broker) as admin:
+            await admin.delete_topics([INVENTORY_QUARANTINE.name])
+            while INVENTORY_QUARANTINE.name in await admin.list_topics():
+                await asyncio.sleep(0.05)
+        await create_topics(own_stack.broker)
+        async with Publisher(own_stack.broker) as publisher:
+            await publisher.publish(INVENTORY_QUARANTINE, copies(400))
+
+    def listed():
+        return [
+            (entry.offset, entry.size) for entry in asyncio.run(read_entries(own_stack.broker, INVENTORY))
+        ]
+
+    fetched, note_of = [], quarantine_index._note_of_record
+    monkeypatch.setattr(
+        quarantine_index, "_note_of_record", lambda copy: fetched.append(copy) or note_of(copy)
+    )
+    asyncio.run(write())
+    assert listed() == [(offset, offset) for offset in range(1, 304)]
+    assert [len(copy.value) for copy in fetched] == [301, 302]
+    asyncio.run(start_anew())
+    assert listed() == [(400, 400)]
+
+
+def test_a_refused_message_that_only_fits_compressed_is_still_copied_whole(scene):
+    scene.worker()
+    roomy = b"\xff" * (2 * INVENTORY_QUARANTINE.max_message_bytes)
+    place = scene.send_bad("roomy", roomy)
+    scene.check()
+
+    assert scene.quarantined()[place].size == len(roomy)
+    assert (
+        "Offered 1 message "
+        in scene.stack.run("quarantine", "redrive", "--agent", scene.agent("roomy")).stderr
+    )
+
+
+def test_a_message_too_large_for_any_copy_is_listed_and_never_called_redriven(scene):
+    message = Message(
+        98, 5, time.time_ns(), scene.agent("huge").encode(), scene.random.randbytes(7 << 20), []
+    )
+    copy = copy_of(INVENTORY, Refusal(message, RefusedError("undecodable", "", "no"), None))
+
+    async def refuse():
+        async with Publisher(scene.stack.broker) as publisher:
+            await quarantine_index.set_aside(publisher, INVENTORY_QUARANTINE, [copy])
+
+    asyncio.run(refuse())
+    done = scene.stack.run("quarantine", "redrive", "--agent", scene.agent("huge"), check=False)
+
+    assert done.returncode == 1 and "Offered 0 messages" in done.stderr and "too large" in done.stderr
+    assert "only on its own topic" in scene.quarantined()[98, 5].detail
 
 
 @pytest.mark.slow

@@ -179,7 +179,7 @@ def test_nothing_is_quarantined_twice_or_brought_back_after_a_redrive(site):
     publish(site, [("junk", b"{not a record"), early, *history(["fine"])])
     assert rebuild_here(site).quarantined == 2
     entries = asyncio.run(read_entries(site.broker, INVENTORY))
-    asyncio.run(redrive(site.broker, entries[:1], now=False, on_sent=lambda: None))
+    asyncio.run(redrive(site.broker, entries[:1], now=False, on_sent=lambda _: None))
     assert rebuild_here(site).quarantined == 1  # The redriven copy is refused in its turn.
     before = count_messages(site, INVENTORY_QUARANTINE), asyncio.run(read_entries(site.broker, INVENTORY))
 

@@ -3,23 +3,12 @@ from typing import TYPE_CHECKING
 import click
 
 from stocktake.cli.options import Command, format_option, tenant_filter, with_settings
-from stocktake.cli.output import counted, print_listing, progress_bar, say
+from stocktake.cli.output import print_listing, progress_bar, say
+from stocktake.text import counted
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings
     from stocktake.streams.quarantine import Entry
-
-_COLUMNS = (
-    "topic",
-    "partition",
-    "offset",
-    "received_at",
-    "tenant_id",
-    "agent_id",
-    "reason",
-    "detail",
-    "size",
-)
 
 
 @click.group()
@@ -45,9 +34,11 @@ def _with_filters(command: Command) -> Command:
 @with_settings
 def list_entries(settings: "Settings", form: str, **filters: str | None) -> None:
     """List refused records and bundles, oldest first."""
-    rows = [entry.as_row() for entry in _entries(settings, **filters)]
-    print_listing(rows, _COLUMNS, form, table_columns=_COLUMNS[:-1])
-    if not rows:
+    from stocktake.streams.quarantine import ENTRY_FIELDS
+
+    entries = _entries(settings, **filters)
+    print_listing((entry.as_row() for entry in entries), ENTRY_FIELDS, form, table_columns=ENTRY_FIELDS[:-1])
+    if not entries:
         say("Nothing is in quarantine.")
 
 
@@ -63,14 +54,19 @@ def redrive(settings: "Settings", now: bool, **filters: str | None) -> None:
     What is refused again returns to the list as the same entry.
     """
     import asyncio
+    from functools import partial
 
+    from stocktake.errors import InputError
     from stocktake.streams import quarantine
 
-    entries = _entries(settings, **filters)
+    chosen = _entries(settings, **filters)
+    entries = [entry for entry in chosen if entry.is_copied]
     with progress_bar() as bar:
-        task = bar.add_task("Redriving", total=len(entries))
-        asyncio.run(quarantine.redrive(settings.broker, entries, now=now, on_sent=lambda: bar.advance(task)))
+        advance = partial(bar.advance, bar.add_task("Redriving", total=len(entries)))
+        asyncio.run(quarantine.redrive(settings.broker, entries, now=now, on_sent=advance))
     say(f"Offered {counted(len(entries), 'message')} again.")
+    if left := len(chosen) - len(entries):
+        raise InputError(f"{counted(left, 'message')} had been too large to copy, and must be sent anew")
 
 
 def _entries(

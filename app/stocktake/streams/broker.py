@@ -15,6 +15,7 @@ from stocktake.errors import SettingsError, SetupError, UnavailableError
 from stocktake.urls import TLS_OPTIONS, parse_url, tls_context
 
 _REQUEST_TIMEOUT_MS = 10_000
+_STOP_SECONDS = 3
 _NOT_ALLOWED = (
     errors.AuthenticationFailedError,
     errors.ClusterAuthorizationFailedError,
@@ -118,7 +119,10 @@ async def reader(url: str, *topics: str, **options: Any) -> AsyncIterator[Any]:
 
 async def _stop(consumer: Any) -> None:
     try:
-        await consumer.stop()
+        # It hangs if the assignment has only just changed, until it is cancelled once more.
+        await asyncio.wait_for(consumer.stop(), _STOP_SECONDS)
+    except TimeoutError:
+        pass
     except asyncio.CancelledError:  # In an outage, aiokafka lets out the cancellation of its own task.
         if (task := asyncio.current_task()) and task.cancelling():
             raise

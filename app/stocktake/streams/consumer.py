@@ -7,7 +7,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from aiokafka import TopicPartition
@@ -16,35 +15,13 @@ from faust.exceptions import ConsumerNotStarted
 from faust.transport.drivers.aiokafka import Consumer
 from faust.types import TP
 
-from stocktake.streams.quarantine import arrival_time
-from stocktake.streams.sink import Message, Positions
+from stocktake.streams.polls import Bounds, Poll, poll_once
+from stocktake.streams.sink import Positions
 
 log = logging.getLogger(__name__)
 
-# Faust bounds a poll by count, but a record can be 100 bytes or 4 MiB. So we poll in small steps.
-_POLL_BYTES = 24 << 20
-_POLL_RECORDS = 8_000
-_STEP_RECORDS = 16
 _ANSWER_SECONDS = 10
 _FETCH_WAIT_MS = 50  # Faust hard-codes 1,500, for which idle partitions would hold up a busy one.
-
-
-@dataclass
-class Poll:
-    """The value of one Faust event. One event for each message would cost more than storing it."""
-
-    messages: list[Message]
-    spans: dict[int, tuple[int, int]]  # For each partition, the offsets that it covers: from, and up to.
-    taken: asyncio.Event = field(default_factory=asyncio.Event)
-
-
-@dataclass(frozen=True)
-class Bounds:
-    """What the broker says about a partition."""
-
-    first: int
-    committed: int
-    end: int
 
 
 class RunConsumer(Consumer):
@@ -198,21 +175,3 @@ class RunConsumer(Consumer):
 async def _bounds(kafka: Any, partitions: list[TopicPartition]) -> dict[int, Bounds]:
     firsts, ends = await kafka.beginning_offsets(partitions), await kafka.end_offsets(partitions)
     return {tp.partition: Bounds(firsts[tp], await kafka.committed(tp) or 0, ends[tp]) for tp in partitions}
-
-
-async def poll_once(kafka: Any, starts: Positions) -> tuple[Poll, Any]:
-    """Return what has arrived, and the last record of it."""
-    poll, size, last = Poll([], {}), 0, None
-    while size < _POLL_BYTES and len(poll.messages) < _POLL_RECORDS:
-        wait_ms = 5 if poll.messages else 500
-        if not (fetched := await kafka.getmany(timeout_ms=wait_ms, max_records=_STEP_RECORDS)):
-            break
-        for tp, records in fetched.items():
-            for last in records:
-                received_at = arrival_time(last.timestamp, last.headers)
-                poll.messages.append(
-                    Message(tp.partition, last.offset, received_at, last.key, last.value, last.headers)
-                )
-                size += last.serialized_value_size
-            poll.spans[tp.partition] = starts.get(tp.partition, 0), records[-1].offset + 1
-    return poll, last

@@ -26,7 +26,6 @@ _RECORDS_PER_WRITE = 20_000
 class InventorySink:
     name = "inventory"
     topic = topics.INVENTORY
-    quarantine_topic = topics.INVENTORY_QUARANTINE
 
     def __init__(self, url: str) -> None:
         self._store = ClickHouse(url)

@@ -4,13 +4,14 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Generic, Protocol, TypeVar
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential_jitter
 
 from stocktake.errors import UnavailableError
-from stocktake.streams.consumer import Bounds, Poll, RunConsumer
-from stocktake.streams.publisher import Outgoing, Publisher
+from stocktake.streams.polls import Bounds, Poll
+from stocktake.streams.publisher import Outgoing
 from stocktake.streams.quarantine import Gap, copy_of
 from stocktake.streams.sink import Positions, Refusal, RestartError, Sink
 from stocktake.streams.worker_status import WorkerStatus
@@ -20,6 +21,17 @@ T = TypeVar("T")
 _MIN_WRITE_INTERVAL = 0.2  # Seconds. A steady trickle must not make more parts than a store can merge.
 _MAX_BATCH_AGE = 5.0
 _IDLE_CHECK_INTERVAL = 2.0
+
+
+SetAside = Callable[[Sequence[Outgoing]], Awaitable[None]]
+
+
+class Membership(Protocol):
+    """Whoever feeds the pipeline, as far as it concerns the writer."""
+
+    def ends(self) -> Positions: ...
+
+    async def commit_positions(self, positions: Positions) -> bool: ...
 
 
 @dataclass
@@ -33,9 +45,9 @@ class _Batch(Generic[T]):
 class Pipeline(Generic[T]):
     """Fills one batch while the one before it is written."""
 
-    def __init__(self, sink: Sink[T], publisher: Publisher, status: WorkerStatus) -> None:
+    def __init__(self, sink: Sink[T], set_aside: SetAside, status: WorkerStatus) -> None:
         self._sink = sink
-        self._publisher = publisher
+        self._set_aside = partial(retrying, status, set_aside)
         self._status = status
         self._batch: _Batch[T] = _Batch()
         self._changed = asyncio.Condition()
@@ -81,7 +93,7 @@ class Pipeline(Generic[T]):
             self._changed.notify_all()
             await self._changed.wait_for(lambda: self._batch.fullness < 1)
 
-    async def write_forever(self, consumer: RunConsumer) -> None:
+    async def write_forever(self, consumer: Membership) -> None:
         while True:
             batch = await self._next_batch(consumer)
             started = time.monotonic()
@@ -93,7 +105,7 @@ class Pipeline(Generic[T]):
             if batch.fullness < 1:
                 await asyncio.sleep(started + _MIN_WRITE_INTERVAL - time.monotonic())
 
-    async def _next_batch(self, consumer: RunConsumer) -> _Batch[T]:
+    async def _next_batch(self, consumer: Membership) -> _Batch[T]:
         """Wait until a write is due. With nothing to write, return an empty batch now and then."""
 
         def is_due() -> bool:
@@ -128,7 +140,7 @@ class Pipeline(Generic[T]):
                 raise RestartError(f"the store no longer holds partition {partition} up to {offset}")
         return held
 
-    async def _commit(self, consumer: RunConsumer, written: Positions) -> None:
+    async def _commit(self, consumer: Membership, written: Positions) -> None:
         self._uncommitted |= written
         if await consumer.commit_positions(self._uncommitted):
             self._uncommitted.clear()
@@ -143,9 +155,6 @@ class Pipeline(Generic[T]):
         await self._set_aside([gap.mark()])
         self._status.note_gap(gap.partition, gap.start, gap.end)
         self._batch.positions[gap.partition] = self._taken[gap.partition] = gap.end
-
-    async def _set_aside(self, messages: Sequence[Outgoing]) -> None:
-        await retrying(self._status, self._publisher.publish, self._sink.quarantine_topic, messages)
 
 
 async def retrying(status: WorkerStatus, attempt: Callable[..., Awaitable[T]], *arguments: object) -> T:

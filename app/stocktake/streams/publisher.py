@@ -11,6 +11,8 @@ from stocktake.errors import UnavailableError
 from stocktake.streams import topics
 from stocktake.streams.broker import broker_errors, connection_options
 
+MAX_VALUE_BYTES = 64 << 20  # Before compression. A topic's own limit applies after it.
+
 _ACKNOWLEDGE_SECONDS = 30.0
 _OUT_OF_STEP = (errors.OutOfOrderSequenceNumber, errors.UnknownProducerId, errors.ProducerFenced)
 
@@ -40,8 +42,7 @@ class Publisher:
             enable_idempotence=True,
             compression_type="zstd",
             max_batch_size=512 << 10,
-            # The limit applies before compression, so it must not be what stops a message that fits.
-            max_request_size=4 * max(topic.max_message_bytes for topic in topics.ALL),
+            max_request_size=MAX_VALUE_BYTES + (8 << 20),
         )
         try:
             with broker_errors():

@@ -1,23 +1,36 @@
 """Refused messages: kept whole with their reason and position, listed, and offered again."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from aiokafka import TopicPartition
+from aiokafka.codec import zstd_encode
+from msgspec import Struct
 
 from stocktake.errors import UnavailableError
-from stocktake.streams import topics
-from stocktake.streams.broker import admin_client, reader
-from stocktake.streams.publisher import Outgoing, Publisher
+from stocktake.streams.broker import reader
+from stocktake.streams.publisher import MAX_VALUE_BYTES, Outgoing, Publisher
+from stocktake.streams.quarantine_index import Note, NoteReader, read_offsets, set_aside
 from stocktake.streams.sink import Message, Refusal
-from stocktake.streams.topics import Topic
+from stocktake.streams.topics import QUARANTINES, Topic
 from stocktake.times import format_time
 
-QUARANTINES = {topics.INVENTORY: topics.INVENTORY_QUARANTINE, topics.BUNDLES: topics.BUNDLE_QUARANTINE}
+ENTRY_FIELDS = (
+    "topic",
+    "partition",
+    "offset",
+    "received_at",
+    "tenant_id",
+    "agent_id",
+    "reason",
+    "detail",
+    "size",
+)
 
 _MAX_DETAIL_BYTES = 4096
-_STALLED_MS = 30_000
+_REDRIVEN_AT_ONCE, _BYTES_AT_ONCE = 1000, 16 << 20
 _LEFT_AT_SOURCE = "left-at-source"
 # On a redriven message: where and when it first arrived, and whether that time is the one to judge it by.
 _FIRST_PLACE = "first-place"
@@ -39,8 +52,7 @@ class Gap:
         return Outgoing(None, b"", {_GAP: f"{self.group}:{self.partition}:{self.start}:{self.end}"})
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Struct, frozen=True, gc=False):
     """Identified by where it first arrived, however often it was refused."""
 
     topic: Topic
@@ -54,23 +66,15 @@ class Entry:
     size: int
     refused_at: tuple[int, int]  # The partition and offset of its latest refusal on the source topic.
     copy_at: tuple[int, int]  # Where that refusal's copy is in the quarantine topic.
+    is_copied: bool
 
     @property
     def id(self) -> str:
         return f"{self.partition}:{self.offset}"
 
     def as_row(self) -> dict[str, Any]:
-        return {
-            "topic": self.topic.name,
-            "partition": self.partition,
-            "offset": self.offset,
-            "received_at": format_time(self.received_at),
-            "tenant_id": self.tenant_id,
-            "agent_id": self.agent_id,
-            "reason": self.reason,
-            "detail": self.detail,
-            "size": self.size,
-        }
+        row = {name: getattr(self, name) for name in ENTRY_FIELDS}
+        return row | {"topic": self.topic.name, "received_at": format_time(self.received_at)}
 
 
 def arrival_time(appended_ms: int, headers: Sequence[tuple[str, bytes | None]]) -> int:
@@ -94,9 +98,7 @@ def copy_of(source: Topic, refusal: Refusal) -> Outgoing:
         "source-time": str(received_at),
         "refused-at": f"{message.partition}:{message.offset}",
     }
-    value = message.value
-    if len(value or b"") > source.max_message_bytes:
-        # It got past the topic's limit by compressing well, and a copy that failed would stall the partition.
+    if not _fits(source, value := message.value):  # A copy that failed would stall the partition.
         value, headers[_LEFT_AT_SOURCE] = b"", "true"
         headers["quarantine-detail"] += " (too large to copy: it is only on its own topic)"
     return Outgoing(message.key, value, headers | ({"tenant-id": tenant_id[:256]} if tenant_id else {}))
@@ -110,15 +112,14 @@ async def read_entries(url: str, source: Topic) -> list[Entry]:
 async def read_quarantine(url: str, source: Topic) -> tuple[list[Entry], list[Gap]]:
     refusals: dict[str, Entry] = {}  # A replay copies one refusal again.
     redriven, gaps = set(), []
-    async for record in _read_to_end(url, QUARANTINES[source]):
-        headers = {name: (value or b"").decode(errors="replace") for name, value in record.headers}
-        if _REDRIVEN in headers:
-            redriven.add(headers[_REDRIVEN])
-        elif _GAP in headers:
-            group, *offsets = headers[_GAP].rsplit(":", 3)
+    for note in await NoteReader(url, QUARANTINES[source]).read_new():
+        if _REDRIVEN in note.headers:
+            redriven.add(note.headers[_REDRIVEN])
+        elif _GAP in note.headers:
+            group, *offsets = note.headers[_GAP].rsplit(":", 3)
             gaps.append(Gap(group, *map(int, offsets)))
-        elif "source-offset" in headers:
-            entry = _entry(source, record, headers)
+        elif is_copy(note.headers):
+            entry = _entry(source, note)
             refusals[_refusal_id(entry)] = entry
     # With the time, since a topic that was made anew uses its offsets again.
     waiting = {
@@ -129,25 +130,64 @@ async def read_quarantine(url: str, source: Topic) -> tuple[list[Entry], list[Ga
     return [waiting[place] for place in sorted(waiting)], gaps
 
 
-async def redrive(url: str, entries: Sequence[Entry], *, now: bool, on_sent: Callable[[], None]) -> None:
+async def redrive(url: str, entries: Sequence[Entry], *, now: bool, on_sent: Callable[[int], None]) -> None:
     """Offer entries to their topic again, in order. One refused again comes back as the same entry."""
     async with reader(url) as consumer, Publisher(url) as publisher:
-        for entry in entries:
-            quarantine = QUARANTINES[entry.topic]
-            partition = TopicPartition(quarantine.name, entry.copy_at[0])
-            consumer.assign([partition])
-            consumer.seek(partition, entry.copy_at[1])
-            copy = (await _next_records(consumer, [partition], max_records=1))[0]
-            if copy.offset != entry.copy_at[1]:
-                raise UnavailableError("the broker", f"{quarantine.name} no longer holds {entry.id}")
-            if _LEFT_AT_SOURCE in dict(copy.headers):
-                continue
-            headers = {_FIRST_PLACE: f"{entry.id}:{entry.received_at}"}
-            if not now:
-                headers[JUDGED_AT] = str(entry.received_at)
-            await publisher.publish(entry.topic, [Outgoing(copy.key, copy.value, headers)])
-            await publisher.publish(quarantine, [Outgoing(copy.key, b"", {_REDRIVEN: _refusal_id(entry)})])
-            on_sent()
+        for some in _batches(entries):
+            source, offers, marks = some[0].topic, [], []
+            copies = await _copies(consumer, QUARANTINES[source], [entry.copy_at for entry in some])
+            for entry in some:
+                if not (copy := copies.get(entry.copy_at)):
+                    raise UnavailableError("the broker", f"the quarantine no longer holds {entry.id}")
+                headers = {_FIRST_PLACE: f"{entry.id}:{entry.received_at}"}
+                if not now:
+                    headers[JUDGED_AT] = str(entry.received_at)
+                offers.append(Outgoing(copy.key, copy.value, headers))
+                marks.append(Outgoing(copy.key, b"", {_REDRIVEN: _refusal_id(entry)}))
+            await publisher.publish(source, offers)
+            await set_aside(publisher, QUARANTINES[source], marks)
+            on_sent(len(some))
+
+
+def is_copy(headers: Mapping[str, str]) -> bool:
+    return "source-offset" in headers
+
+
+def refused_at(headers: Mapping[str, str]) -> str:
+    """The specification's own projector writes only the first place."""
+    return headers.get("refused-at") or f"{headers['source-partition']}:{headers['source-offset']}"
+
+
+def _fits(source: Topic, value: bytes | None) -> bool:
+    """A topic limits what a message takes once compressed, and ours may compress it less well."""
+    if value is None or len(value) <= source.max_message_bytes:
+        return True
+    return len(value) <= MAX_VALUE_BYTES and len(zstd_encode(value)) <= source.max_message_bytes
+
+
+def _batches(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+    for _, of_topic in groupby(entries, key=lambda entry: entry.topic.name):
+        batch: list[Entry] = []
+        size = 0
+        for entry in of_topic:
+            batch.append(entry)
+            if (size := size + entry.size) >= _BYTES_AT_ONCE or len(batch) >= _REDRIVEN_AT_ONCE:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+
+async def _copies(
+    consumer: Any, quarantine: Topic, places: list[tuple[int, int]]
+) -> dict[tuple[int, int], Any]:
+    found = {}
+    for number, alike in groupby(sorted(places), key=lambda place: place[0]):
+        async for copy in read_offsets(
+            consumer, TopicPartition(quarantine.name, number), [each[1] for each in alike]
+        ):
+            found[number, copy.offset] = copy
+    return found
 
 
 def _refusal_id(entry: Entry) -> str:
@@ -161,42 +201,20 @@ def _first_place(message: Message) -> tuple[int, int, int]:
     return message.partition, message.offset, message.received_at
 
 
-def _entry(source: Topic, record: Any, headers: dict[str, str]) -> Entry:
-    partition, offset = int(headers["source-partition"]), int(headers["source-offset"])
-    # The specification's own projector writes neither the time nor the place of the latest refusal.
-    refused_partition, _, refused_offset = headers.get("refused-at", f"{partition}:{offset}").partition(":")
+def _entry(source: Topic, note: Note) -> Entry:
+    headers = note.headers
+    refused_partition, _, refused_offset = refused_at(headers).partition(":")
     return Entry(
         source,
-        partition,
-        offset,
-        int(headers.get("source-time", record.timestamp * 10**6)),
+        int(headers["source-partition"]),
+        int(headers["source-offset"]),
+        int(headers.get("source-time") or headers["appended-at"]),
         headers["quarantine-reason"],
         headers["quarantine-detail"],
-        (record.key or b"")[:256].decode(errors="replace"),
+        note.key,
         headers.get("tenant-id"),
-        len(record.value or b""),
+        note.size,
         (int(refused_partition), int(refused_offset)),
-        (record.partition, record.offset),
+        (note.partition, note.offset),
+        is_copied=_LEFT_AT_SOURCE not in headers,
     )
-
-
-async def _read_to_end(url: str, topic: Topic) -> AsyncIterator[Any]:
-    async with admin_client(url) as admin:
-        partitions = [
-            TopicPartition(topic.name, number) for number in await topics.partitions_of(admin, topic)
-        ]
-    async with reader(url) as consumer:
-        consumer.assign(partitions)
-        ends = await consumer.end_offsets(partitions)
-        while unread := [
-            each for each in partitions if ends[each] and await consumer.position(each) < ends[each]
-        ]:
-            for record in await _next_records(consumer, unread, max_records=16):
-                yield record
-
-
-async def _next_records(consumer: Any, partitions: list[Any], max_records: int) -> list[Any]:
-    fetched = await consumer.getmany(*partitions, timeout_ms=_STALLED_MS, max_records=max_records)
-    if not fetched:
-        raise UnavailableError("the broker", "it stopped delivering the quarantine topic")
-    return [record for records in fetched.values() for record in records]

@@ -19,12 +19,13 @@ from stocktake.stores.clickhouse.schema import READ, WRITTEN, Generation
 from stocktake.streams import progress
 from stocktake.streams.broker import reader
 from stocktake.streams.inventory_sink import InventorySink
+from stocktake.streams.publisher import Publisher
 from stocktake.streams.quarantine import Gap, read_quarantine
 from stocktake.streams.registry_sink import RegistrySink
 from stocktake.streams.replay import Replay
 from stocktake.streams.sink import Positions, Sink
 from stocktake.streams.stretches import reader_at
-from stocktake.streams.topics import INVENTORY, Topic, check_topics
+from stocktake.streams.topics import INVENTORY, QUARANTINES, Topic, check_topics, used_by_worker
 
 _SESSION_SECONDS = 6  # The least that brokers allow by default.
 _NEARLY_LEVEL_SECONDS = 3
@@ -170,7 +171,7 @@ async def _get_nearly_level(replay: Replay) -> None:
 @asynccontextmanager
 async def _replaying(broker: str, sink: Sink[Any], on_progress: OnProgress) -> AsyncIterator[Replay]:
     """Membership of a group is the lock: it holds across machines, and lapses if this process dies."""
-    await check_topics(broker, [sink.topic, sink.quarantine_topic])
+    await check_topics(broker, used_by_worker(sink.topic))
     group = f"stocktake-rebuild-{sink.name}"
     taken = InputError(f"another rebuild of the {sink.name} is running")
     deadline = time.monotonic() + _SESSION_SECONDS + 2
@@ -180,7 +181,7 @@ async def _replaying(broker: str, sink: Sink[Any], on_progress: OnProgress) -> A
         await asyncio.sleep(0.5)
     async with reader(
         broker,
-        sink.quarantine_topic.name,
+        QUARANTINES[sink.topic].name,
         group_id=group,
         auto_offset_reset="latest",
         session_timeout_ms=_SESSION_SECONDS * 1000,
@@ -189,9 +190,8 @@ async def _replaying(broker: str, sink: Sink[Any], on_progress: OnProgress) -> A
     ):
         if len(await progress.members(broker, group)) > 1:
             raise taken
-        replay = Replay(broker, sink, on_progress)
-        async with replay.quarantine:
-            yield replay
+        async with Publisher(broker) as publisher:
+            yield Replay(broker, sink, publisher, on_progress)
 
 
 # A new broker chooses a coordinator for groups only once it is asked for one.

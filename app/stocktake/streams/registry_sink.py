@@ -31,7 +31,6 @@ class RegistrySink:
 
     name = "registry"
     topic = topics.BUNDLES
-    quarantine_topic = topics.BUNDLE_QUARANTINE
 
     def __init__(self, url: str) -> None:
         self._url = url

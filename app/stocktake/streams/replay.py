@@ -4,15 +4,17 @@ import asyncio
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from stocktake.streams import progress
-from stocktake.streams.consumer import Bounds, Poll, RunConsumer
 from stocktake.streams.pipeline import Pipeline
-from stocktake.streams.publisher import Outgoing, Position, Publisher
+from stocktake.streams.polls import Bounds, Poll
+from stocktake.streams.publisher import Outgoing, Publisher
+from stocktake.streams.quarantine import is_copy, refused_at
+from stocktake.streams.quarantine_index import NoteReader, set_aside
 from stocktake.streams.sink import Positions, Refusal, Sink
 from stocktake.streams.stretches import read_stretch
-from stocktake.streams.topics import Topic
+from stocktake.streams.topics import QUARANTINES, Topic
 from stocktake.streams.worker_status import WorkerStatus
 
 _WORKERS_TURN_SECONDS = 15
@@ -21,17 +23,19 @@ _WORKERS_TURN_SECONDS = 15
 class Replay(WorkerStatus):
     """Each `to_end` goes on from where the last one stopped. Its counts are those of a worker's status."""
 
-    def __init__(self, url: str, sink: Sink[Any], on_progress: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, url: str, sink: Sink[Any], publisher: Publisher, on_progress: Callable[[int, int], None]
+    ) -> None:
         super().__init__(sink.name)
         self._url, self._sink, self._on_progress = url, sink, on_progress
         self._extents: dict[int, progress.Extent] = {}
         self._stored_more = asyncio.Event()
-        self.quarantine = _QuarantineOnce(url, sink.quarantine_topic)
+        self.quarantine = _QuarantineOnce(url, publisher, QUARANTINES[sink.topic])
 
     async def to_end(self, *, from_start: bool = False, in_time_order: bool = False) -> None:
         """Return once the store holds all that the topic held when this was called."""
         self._extents = await progress.extents(self._url, self._sink.topic)
-        pipeline = Pipeline(self._sink, self.quarantine, self)
+        pipeline = Pipeline(self._sink, self.quarantine.set_aside, self)
         bounds = {
             number: Bounds(each.first, 0 if from_start else sys.maxsize, each.end)
             for number, each in self._extents.items()
@@ -52,7 +56,7 @@ class Replay(WorkerStatus):
                 self._stored_more.clear()
                 await self._stored_more.wait()
 
-        writing = pipeline.write_forever(cast(RunConsumer, _NoGroup(ends)))
+        writing = pipeline.write_forever(_NoGroup(ends))
         tasks = [asyncio.create_task(feed()), asyncio.create_task(writing)]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -80,27 +84,28 @@ class Replay(WorkerStatus):
 class _NoGroup:
     """Stands where the pipeline expects a member of a group."""
 
-    def __init__(self, ends: dict[int, int]) -> None:
-        self.ends = lambda: ends
+    def __init__(self, ends: Positions) -> None:
+        self._ends = ends
+
+    def ends(self) -> Positions:
+        return self._ends
 
     async def commit_positions(self, positions: Positions) -> bool:
         return True
 
 
-class _QuarantineOnce(Publisher):
+class _QuarantineOnce:
     """Leaves out each copy that the quarantine topic already has, whether or not it was redriven since."""
 
-    def __init__(self, url: str, topic: Topic) -> None:
-        super().__init__(url)
-        self._topic = topic
-        self._read: dict[int, int] = {}
+    def __init__(self, url: str, publisher: Publisher, topic: Topic) -> None:
+        self._publisher, self._topic, self._notes = publisher, topic, NoteReader(url, topic)
         self._known: set[tuple[str, str | None]] = set()
         self.added = 0
         self.has_workers = False
 
-    async def publish(self, topic: Topic, messages: Iterable[Outgoing], **options: Any) -> list[Position]:
+    async def set_aside(self, messages: Sequence[Outgoing]) -> None:
         # A mark of a gap is left out too: it is a worker's, and a rebuild reports its own losses.
-        fresh = self._unknown(each for each in messages if "source-offset" in each.headers)
+        fresh = self._unknown(each for each in messages if is_copy(each.headers))
         # Running workers are about to refuse the same messages, and would not look for our copies.
         deadline = time.monotonic() + _WORKERS_TURN_SECONDS * self.has_workers
         while fresh:
@@ -110,9 +115,8 @@ class _QuarantineOnce(Publisher):
                 self.has_workers = False  # They are stuck, or past these, so wait for them no more.
                 break
             await asyncio.sleep(0.2 * bool(fresh))
-        positions = await super().publish(topic, fresh, **options)
+        await set_aside(self._publisher, self._topic, fresh)
         self.added += len(fresh)
-        return positions
 
     def _unknown(self, copies: Iterable[Outgoing]) -> list[Outgoing]:
         def is_known(place: str, at: str | None) -> bool:
@@ -121,20 +125,13 @@ class _QuarantineOnce(Publisher):
         return [copy for copy in copies if not is_known(*_identity(copy.headers))]
 
     async def _catch_up(self) -> bool:
-        extents = await progress.extents(self._url, self._topic)
-        starts = {number: max(each.first, self._read.get(number, 0)) for number, each in extents.items()}
-        ends = {number: each.end for number, each in extents.items()}
         known = len(self._known)
-        async for poll in read_stretch(self._url, self._topic, starts, ends):
-            for copy in poll.messages:
-                headers = {name: (value or b"").decode(errors="replace") for name, value in copy.headers}
-                if "source-offset" in headers:
-                    self._known.add(_identity(headers))
-        self._read = ends
+        self._known.update(
+            _identity(note.headers) for note in await self._notes.read_new() if is_copy(note.headers)
+        )
         return len(self._known) > known
 
 
 def _identity(headers: Mapping[str, str]) -> tuple[str, str | None]:
     """With the time, since a new topic uses its offsets again. The specification's projector writes none."""
-    first_place = f"{headers['source-partition']}:{headers['source-offset']}"
-    return headers.get("refused-at", first_place), headers.get("source-time")
+    return refused_at(headers), headers.get("source-time")

@@ -48,7 +48,6 @@ class Sink(Protocol[T]):
 
     name: str
     topic: Topic
-    quarantine_topic: Topic
 
     async def open(self) -> str:
         """Check the schema, and return the name of the consumer group that feeds this store."""

@@ -9,9 +9,8 @@ from aiokafka import TopicPartition, errors
 
 from stocktake.errors import UnavailableError
 from stocktake.streams.broker import reader
-from stocktake.streams.consumer import Poll, poll_once
-from stocktake.streams.quarantine import arrival_time
-from stocktake.streams.sink import Message, Positions
+from stocktake.streams.polls import Poll, message_of, poll_once
+from stocktake.streams.sink import Positions
 from stocktake.streams.topics import Topic
 
 _STALLED_SECONDS = 60
@@ -79,10 +78,7 @@ async def _earliest(consumer: Any, heads: dict[int, Any], ends: Positions) -> Po
         if not heads:
             break
         start, record = heads.pop(min(heads, key=lambda number: heads[number][1].timestamp))
-        received_at = arrival_time(record.timestamp, record.headers)
-        poll.messages.append(
-            Message(record.partition, record.offset, received_at, record.key, record.value, record.headers)
-        )
+        poll.messages.append(message_of(record))
         poll.spans[record.partition] = poll.spans.get(record.partition, (start,))[0], record.offset + 1
         size += len(record.value or b"") + 1000
     return poll

@@ -39,8 +39,14 @@ INVENTORY = _declared("security.inventory.raw")
 INVENTORY_QUARANTINE = _declared("security.inventory.quarantine")
 BUNDLES = _declared("security.asset-sync.bundles")
 BUNDLE_QUARANTINE = _declared("security.asset-sync.quarantine")
+QUARANTINE_INDEX = _declared("security.quarantine.index")
 AGENTS = _declared("security.agents")
-ALL = (INVENTORY, INVENTORY_QUARANTINE, BUNDLES, BUNDLE_QUARANTINE, AGENTS)
+ALL = (INVENTORY, INVENTORY_QUARANTINE, BUNDLES, BUNDLE_QUARANTINE, QUARANTINE_INDEX, AGENTS)
+QUARANTINES = {INVENTORY: INVENTORY_QUARANTINE, BUNDLES: BUNDLE_QUARANTINE}
+
+
+def used_by_worker(source: Topic) -> list[Topic]:
+    return [source, QUARANTINES[source], QUARANTINE_INDEX]
 
 
 async def create_topics(url: str, topics: Iterable[Topic] = ALL) -> list[str]:

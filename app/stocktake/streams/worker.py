@@ -9,6 +9,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import faust
@@ -21,8 +22,9 @@ from stocktake.streams.broker import broker_errors, connection_options
 from stocktake.streams.consumer import RunConsumer
 from stocktake.streams.pipeline import Pipeline, retrying
 from stocktake.streams.publisher import Publisher
+from stocktake.streams.quarantine_index import set_aside
 from stocktake.streams.sink import RestartError, Sink
-from stocktake.streams.topics import check_topics
+from stocktake.streams.topics import QUARANTINES, check_topics, used_by_worker
 from stocktake.streams.worker_status import WorkerStatus
 
 log = logging.getLogger(__name__)
@@ -136,11 +138,12 @@ class _Worker:
 
     async def _consume(self, app: faust.App, consumer: RunConsumer) -> None:
         sink, status = self._sink, self._status
-        await retrying(status, check_topics, self._broker_url, [sink.topic, sink.quarantine_topic])
+        await retrying(status, check_topics, self._broker_url, used_by_worker(sink.topic))
         status.group = await retrying(status, sink.open)
         with warnings.catch_warnings(action="ignore", category=AlreadyConfiguredWarning):
             app.conf.id = status.group  # Only the store knows it, and Faust reads it when it connects.
-        pipeline = Pipeline(sink, await retrying(status, Publisher(self._broker_url).__aenter__), status)
+        publisher = await retrying(status, Publisher(self._broker_url).__aenter__)
+        pipeline = Pipeline(sink, partial(set_aside, publisher, QUARANTINES[sink.topic]), status)
         take = self._ending_on_error(pipeline.take)
 
         @app.agent(app.topic(sink.topic.name), name=sink.name)
