@@ -25,7 +25,7 @@ from stocktake.registry.bridge import next_event
 from stocktake.registry.canonical import Dialect
 from stocktake.registry.contract import create_event
 from stocktake.registry.export import Cursor, seal
-from stocktake.registry.host_node import HostNode, Scan
+from stocktake.registry.host_node import HostNode, Scan, shared_item
 from stocktake.settings import Settings, default_home
 from stocktake.stores import postgres
 from stocktake.stores.postgres import exports
@@ -135,7 +135,9 @@ async def cross_check(dotnet, server):
                     bundle := verify(dotnet.make(200, "--dialect", dialect, *layout, seed=seed))
                 )
             tenant, now = bundle.envelope.tenant_id, time.time_ns()
-            packages = Scan(now, [{"name": 'g++ "é" <\U0001f600>', "version": "4:12.2.0+dfsg"}])
+            packages = Scan(
+                now, [shared_item("package", {"name": 'g++ "é" <\U0001f600>', "version": "4:12.2.0+dfsg"})]
+            )
             event = next_event(
                 HostNode(tenant, registry.site_id, "web-1", now, now, {"package": packages}), None, now
             )

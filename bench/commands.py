@@ -1,63 +1,93 @@
-"""Time the commands as a user runs them, on a small input and on ten times a usual one."""
+"""Time every command, route and page as a user meets it, on a small fleet and on ten times a usual one."""
 
-import os
-import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import urlencode
 
 import click
+from yarl import URL
 
-from bench import race
-from bench.fleet import ADVISORY, Fleet
+from bench import questions, race, timing
+from bench.fleet import Fleet, Scan
+from stocktake.gateway.protocol import DESCRIPTOR_ROUTE
 from stocktake.inventory import wire
 from stocktake.inventory.record import Encoding
-from tests.support.stack import COMMAND
+from tests.gateway.harness import client_tls, running_gateway
+from tests.support.records import publish
+from tests.support.stack import COMMAND, Stack
 
 _ONE_LINE_PROGRAM = "import click; click.command()(lambda: None)()"
-_USUAL_HOSTS = 100
+_SMALL_HOSTS, _USUAL_HOSTS, _PROCESSES = 4, 100, 100
+_TENANT = "tenant-0"
 
 
-def timed(command: list[object], env: dict[str, str] | None = None) -> tuple[float, float, int]:
-    """Return wall seconds, CPU seconds and peak MiB."""
-    with tempfile.TemporaryFile() as errors:
-        started = time.monotonic()
-        process = subprocess.Popen(list(map(str, command)), env=env, stdout=subprocess.DEVNULL, stderr=errors)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = status
-        if status:
-            errors.seek(0)
-            raise SystemExit(f"{command} failed: {errors.read().decode()}")
-    return time.monotonic() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss >> 10
+def _scans(hosts: int, seed: int) -> Iterator[Scan]:
+    """Half are Debian hosts of one tenant. The rest have rpm, three kernels and a tenant each."""
+    half = hosts // 2
+    for fleet in (
+        Fleet(half, seed=seed, encoding=Encoding.JSON),
+        Fleet(half, seed=seed + 1, encoding=Encoding.JSON, manager="rpm", tenants=hosts, first=half),
+    ):
+        for number, scan in enumerate(fleet.days(2)):
+            yield scan
+            if number >= half:
+                yield from fleet.other_kinds(number - half, scan.record.collected_at, processes=_PROCESSES)
 
 
-def _commands(scans: Path, work: Path) -> list[list[object]]:
-    return [
-        ["collect"],
-        ["send", scans],
-        ["status", "--wait"],
-        ["assets"],
-        ["show", "host-00000"],
-        ["show", "host-00000", "--at", "1h"],
-        ["find", ADVISORY, "<3.0.10"],
-        ["find", "lib*ssl*"],
-        ["find", "absent", "--missing"],
-        ["changes", "--since", "7d"],
-        ["diff", "host-00000", "host-00001"],
-        ["export"],
-        ["quarantine", "list"],
-        ["registry", "record"],
-        ["registry", "show"],
-        ["registry", "audit"],
-        ["bundle", "export", "--tenant", "tenant-0", "--output", work / "bundles"],
-        ["bundle", "verify", work / "bundles"],
-        ["bundle", "apply", work / "bundles"],
-        ["convert", work / "bundles"],
-        ["retire", "host-00001"],
-        ["migrate"],
-        ["rebuild"],
-    ]
+def _time_everything(stack: Stack, work: Path, hosts: int, seed: int) -> None:
+    def commands(*listed: list[object]) -> None:
+        timing.time_commands(listed, stack.env)
+
+    scans, own, bundles, credentials = (work / name for name in ("scans", "own", "bundles", "credentials"))
+    spoiled = []
+    with scans.open("wb") as file:
+        for number, scan in enumerate(_scans(hosts, seed)):
+            file.write((value := wire.encode(scan.record)) + b"\n")
+            if number % 100 == 0:
+                spoiled.append((scan.record.origin.agent_id, value[:-2] + b",{}]}"))
+    [scan] = Fleet(1, 10 * hosts if hosts > _SMALL_HOSTS else 50, seed=seed, encoding=Encoding.JSON).days(1)
+    own.write_bytes(wire.encode(scan.record))
+
+    commands(["collect"], ["send", scans])  # With no worker yet, since it would take one of the cores.
+    publish(stack, spoiled)
+    worker = stack.worker("inventory")
+    stack.worker("registry")
+    commands(
+        ["status", "--wait"], ["status"], *questions.COMMANDS, ["export"], ["export", "--format", "jsonl"]
+    )
+    commands(
+        ["quarantine", "list"], ["quarantine", "redrive"], ["registry", "record"], ["registry", "record"]
+    )
+    commands(["registry", "show"], ["registry", "show", questions.AGENT], ["registry", "audit"])
+    commands(["bundle", "export", "--tenant", _TENANT, "--output", bundles], ["convert", bundles])
+    commands(*(["bundle", *verb, bundles] for verb in (["verify"], ["apply"], ["publish", "--wait"])))
+    commands(["token", "create", "--all-tenants"], ["token", "list"])
+    commands(["token", "revoke", stack.json("token", "list")[0]["token_id"]])
+
+    [head, *_] = stack.json("registry", "show", questions.AGENT)
+    chain = urlencode({"tenant": _TENANT, "asset": head["asset_id"]})
+    pages = ["/registry", f"/registry/chain?{chain}", "/quarantine", "/status"]
+    plain = ["/api/v1/openapi.json", "/readyz"]
+    timing.time_pages(stack, [*questions.PAGES, *pages, *(f"/api/v1{path}" for path in pages), *plain])
+    for path in ("/", "/stats", "/metrics", "/readyz"):
+        timing.show(f"worker {path}", timing.visit(worker.pid, worker.url + path))
+
+    enroll = ["agent", "enroll", questions.AGENT, "--tenant", _TENANT, "--bundles", "--output", credentials]
+    commands(["agent", "request", "new", "--output", work / "request"], enroll, ["agent", "list"])
+    with running_gateway(stack) as gateway:
+        through = ["--gateway", URL(gateway.url), "--credentials", credentials]
+        commands(["send", own, *through], ["bundle", "publish", bundles, *through])
+        commands(["agent", "run", "--once", *through])
+        tls = client_tls(credentials)
+        timing.show(
+            f"gateway {DESCRIPTOR_ROUTE}", timing.visit(gateway.pid, gateway.url + DESCRIPTOR_ROUTE, tls=tls)
+        )
+    commands(["agent", "revoke", questions.AGENT], ["retire", questions.OTHER_AGENT], ["status", "--wait"])
+    commands(["migrate"], ["rebuild", "--grace", "0s"], ["rebuild", "--registry"], ["env"])
+    stack.end_spawned()
+    commands(["down"], ["up", "--detach"])
 
 
 @click.command()
@@ -65,23 +95,14 @@ def _commands(scans: Path, work: Path) -> list[list[object]]:
 @click.option("--seed", default=2)
 def main(scale: float, seed: int) -> None:
     ours, plain = (
-        min(timed([*command, "--help"])[0] for _ in range(15))
+        min(timing.run([*command, "--help"]).seconds for _ in range(15))
         for command in (COMMAND, [sys.executable, "-c", _ONE_LINE_PROGRAM])
     )
     print(f"--help: {ours * 1000:.0f} ms, {ours / plain:.2f}x a one-line Click program")
-    for hosts in (2, max(int(10 * _USUAL_HOSTS * scale), 2)):
-        print(f"\n{hosts:,} hosts of 2,000 packages, scanned on two days{'seconds':>12}{'CPU':>7}{'MiB':>6}")
+    for hosts in (_SMALL_HOSTS, max(int(10 * _USUAL_HOSTS * scale), _SMALL_HOSTS)):
+        timing.heading(f"{hosts:,} hosts of all kinds, with packages scanned on two days")
         with race.fresh_stack() as stack, tempfile.TemporaryDirectory() as directory:
-            scans = Path(directory, "scans.jsonl")
-            with scans.open("wb") as file:
-                for scan in Fleet(hosts, seed=seed, encoding=Encoding.JSON).days(2):
-                    file.write(wire.encode(scan.record) + b"\n")
-            stack.worker("inventory")
-            stack.worker("registry")
-            for arguments in _commands(scans, Path(directory)):
-                seconds, cpu, peak = timed([*COMMAND, *arguments], stack.env)
-                words = " ".join(each for each in arguments if isinstance(each, str))
-                print(f"  {words:52}{seconds:8.2f}{cpu:7.2f}{peak:6}", flush=True)
+            _time_everything(stack, Path(directory), hosts, seed)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,9 @@ class Fleet:
         tenants: int = 1,
         encoding: Encoding = Encoding.PROTOBUF,
         manager: str = "dpkg",
+        first: int = 0,
     ) -> None:
+        self.first = first  # The number in its first host's name.
         self.hosts, self._tenants, self._encoding, self._seed = hosts, tenants, encoding, seed
         self._random = np.random.default_rng(seed)
         universe = _universe(max(2 * packages, 50), manager, random.Random(seed))
@@ -62,6 +64,7 @@ class Fleet:
             self._dates.append(dates.astype(np.int32))
 
     def origin(self, host: int) -> Origin:
+        host += self.first
         address = f"10.{host >> 16}.{host >> 8 & 255}.{host & 255}"
         machine = Host(f"host-{host:05}.example", address, "Debian 12", "x86_64")
         return Origin(f"tenant-{host % self._tenants}", f"host-{host:05}", machine)

@@ -15,6 +15,7 @@ from bench.fleet import Fleet, Scan
 from stocktake.inventory.kinds import PACKAGE
 from stocktake.inventory.record import Encoding
 from stocktake.stores.clickhouse.connection import ClickHouse
+from stocktake.stores.clickhouse.items import items
 from stocktake.stores.clickhouse.reads import Inventory
 from stocktake.streams.publisher import Publisher
 from stocktake.streams.records import outgoing
@@ -102,7 +103,7 @@ async def _latencies(broker: str, clickhouse: str) -> list[float]:
                 await asyncio.sleep(1.3)
                 origin, started = scan.record.origin, time.monotonic()
                 await publisher.publish(INVENTORY, [outgoing(scan.record)])
-                while not list(Inventory(store).items(origin.tenant_id, [origin.agent_id], PACKAGE)):
+                while not items(Inventory(store), PACKAGE, [(origin.tenant_id, origin.agent_id)])[0]:
                     await asyncio.sleep(0.01)
                 waits.append(time.monotonic() - started)
     return waits

@@ -50,8 +50,6 @@ FINAL = f"""SELECT tenant_id, agent_id, name, version FROM (
 class Month(Fleet):
     """A fleet that can be cut into groups, and that encodes a host's packages only when they change."""
 
-    first = 0
-
     def group(self, first):
         part = copy.copy(self)
         chosen = slice(first, first + HOSTS_PER_WRITE)
@@ -59,9 +57,6 @@ class Month(Fleet):
         part.first, part.hosts = first, len(part._held)
         part._random, part._last = np.random.default_rng(first), {}
         return part
-
-    def origin(self, host):
-        return super().origin(self.first + host)
 
     def scan(self, host, at):
         held, last = self._last.get(host, (None, None))

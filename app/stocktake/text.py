@@ -1,6 +1,10 @@
 """Keep a host's text as text, in a terminal and in a spreadsheet."""
 
+import csv
 import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 # Controls, line breaks, the marks that reorder text, and what is left of undecodable file names.
@@ -27,6 +31,25 @@ def cell(value: Any) -> str:
     return "" if value is None else printable(str(value))
 
 
-def csv_cell(value: Any) -> str:
+def csv_lines(rows: Iterable[Mapping[str, Any]], columns: Sequence[str]) -> Iterator[str]:
+    """The heading, and then a line for each row."""
+    yield ",".join(columns) + "\n"
+    for row in rows:
+        yield csv_cells(row, columns) + "\n"
+
+
+def csv_cells(row: Mapping[str, Any], columns: Sequence[str]) -> str:
+    values = map(row.get, columns)
+    return ",".join([_csv_cell(tuple(value) if type(value) is list else value) for value in values])
+
+
+@lru_cache(maxsize=1 << 16, typed=True)  # Most cells repeat, and `csv` looks at each character twice.
+def _csv_cell(value: Any) -> str:
     text = cell(value)
-    return f"'{text}" if _STARTS_A_FORMULA.match(text) and not isinstance(value, int | float) else text
+    if _STARTS_A_FORMULA.match(text) and not isinstance(value, int | float):
+        text = f"'{text}"
+    return str(csv.writer(SimpleNamespace(write=str), lineterminator="").writerow([text])) if text else ""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -11,8 +11,11 @@ import pytest
 from stocktake.inventory.kinds import PACKAGE
 from stocktake.inventory.question import Question
 from stocktake.inventory.versions import Range
+from stocktake.stores.clickhouse import history, hosts
+from stocktake.stores.clickhouse.assets import asset_named
 from stocktake.stores.clickhouse.history import changes
 from stocktake.stores.clickhouse.host import view
+from stocktake.stores.clickhouse.overview import DailyChanges
 from stocktake.stores.clickhouse.search import find
 from stocktake.stores.exporting import export_items
 from stocktake.times import DAY, format_time, parse_time
@@ -100,7 +103,7 @@ def check_find(tables, records):
             for each in answer.matches
         ]
         assert found == sorted(tables.store.query(f"SELECT {columns} WHERE {condition}"))
-        assert found
+        assert found and all(one.key < other.key for one, other in pairwise(answer.matches))
     scanned = {each["origin"]["agent_id"] for each in records if each["mode"] == "snapshot"}
     assert {host.agent_id for host in answer.searched} == scanned
     assert {host.agent_id for host in answer.unknown} == set(AGENTS) - scanned
@@ -120,7 +123,7 @@ def check_changes(tables, records):
     for since in (0, NOW - 35 * DAY, NOW - 7 * DAY):
         found = changes(tables.inventory, None, since)
         assert Counter(
-            (change.host.agent_id, change.at, sign, item["name"], item["version"], item["source"])
+            (change.host.agent_id, change.step.at, sign, item["name"], item["version"], item["source"])
             for change in found
             for sign, item in (("-", change.difference.before), ("+", change.difference.after))
             if item
@@ -129,26 +132,46 @@ def check_changes(tables, records):
     assert expected_changes(records, 0)
 
 
+def check_daily_counts(tables, daily):
+    listed = Counter(
+        (format_time(change.step.at)[:10], change.difference.change)
+        for change in changes(tables.inventory, None, (NOW // DAY - 49) * DAY)
+    )
+    days = daily.count(tables.inventory, None, 50)
+    assert (
+        Counter({(day.day, change): getattr(day, change) for day in days for change in day._fields[1:]})
+        == listed
+    )
+
+
 def check_past_states(tables, records, rng):
     for agent in rng.sample(AGENTS, 4):
-        asset, history = tables.inventory.asset(agent), list(states(records, agent))
-        assert view(tables.inventory, asset, PACKAGE, at=history[0][0] - 1).state is None
-        at, scanned, held = rng.choice(history)
+        asset, past_states = asset_named(tables.inventory, agent), list(states(records, agent))
+        assert view(tables.inventory, asset, PACKAGE, at=past_states[0][0] - 1).state is None
+        at, scanned, held = rng.choice(past_states)
         past = view(tables.inventory, asset, PACKAGE, at=at + rng.randint(0, 1))
         assert past.is_known == scanned
         assert [(each.item["name"], each.item["version"]) for each in past.items] == sorted(held)
-        baseline = min((at for at, scanned, _ in history if scanned), default=NOW)
+        baseline = min((at for at, scanned, _ in past_states if scanned), default=NOW)
         for each in past.items:
-            first = min(at for at, _, held in history if any(name == each.item["name"] for name, _ in held))
-            assert each.first_seen.item == (first, first <= baseline)
+            first = min(
+                at for at, _, held in past_states if any(name == each.item["name"] for name, _ in held)
+            )
+            assert past.first_seen(each).item == (first, first <= baseline)
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_answers_agree_with_references_before_and_after_merges(tables, seed):
+def test_answers_agree_with_references_before_and_after_merges(tables, seed, monkeypatch):
+    if seed % 2:  # As for a large fleet.
+        monkeypatch.setattr(history, "_STEPS_WORTH_TWO_PASSES", 0)
+        monkeypatch.setattr(history, "_STEPS_PER_QUERY", 20)
+        monkeypatch.setattr(hosts, "_MOST_LISTED", 1)
     rng = random.Random(seed)
     records = random_delivery(rng)
+    daily = DailyChanges()
     for start in range(0, len(records), 25):
         tables.deliver(records[start : start + 25], protobuf=lambda _: rng.random() < 0.3)
+        check_daily_counts(tables, daily)  # What it remembers must survive scans that arrive late.
     for _ in range(2):
         check_find(tables, records)
         check_changes(tables, records)

@@ -11,6 +11,7 @@ from stocktake.inventory.kinds import KINDS
 from stocktake.inventory.question import Question
 from stocktake.inventory.record import RETIRE_COLLECTOR
 from stocktake.stores.clickhouse import overview
+from stocktake.stores.clickhouse.assets import assets
 from stocktake.stores.clickhouse.search import find
 from stocktake.times import DAY, SECOND, format_time
 from tests.support.records import package, record
@@ -112,7 +113,8 @@ def test_overview_counts_systems_and_scan_ages(fleet):
         ("Debian 12", 1),
         ("Debian 12.5", 1),
     ]
-    ages = {label: hosts for label, hosts in overview.scan_ages(fleet.inventory, ["acme"]) if hosts}
+    serving = [asset for asset in assets(fleet.inventory, ["acme"]) if not asset.retired]
+    ages = {label: hosts for label, hosts in overview.scan_ages(serving) if hosts}
     assert ages == {"under 1 h": 4, "under 7 d": 1, "unknown": 3}
 
 
@@ -173,7 +175,7 @@ def test_history_keeps_a_version_that_goes_back_and_an_item_that_returns(tables)
         ("new", day(1), False),
         ("vim", day(3), True),
     ]
-    days = [each for each in overview.changes_per_day(tables.inventory, None) if any(each[1:])]
+    days = [each for each in overview.DailyChanges().count(tables.inventory, None, 14) if any(each[1:])]
     assert days == [(day(2)[:10], 0, 1, 1), (day(1)[:10], 2, 0, 1)]
 
 

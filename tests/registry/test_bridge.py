@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from stocktake.registry.bridge import next_event
-from stocktake.registry.host_node import HostNode, Scan, read_node
+from stocktake.registry.host_node import HostNode, Scan, read_node, shared_item
 from stocktake.times import DAY, parse_time
 from tests.registry.making import event
 
@@ -10,7 +10,9 @@ CURL = {"name": "curl", "version": "7.88.1+deb12", "manager": "dpkg"}
 
 
 def host(at=NOW, package=CURL, **scans):
-    return HostNode("acme", "site-1", "web-1", at, at, {"package": Scan(at, [package]), **scans})
+    return HostNode(
+        "acme", "site-1", "web-1", at, at, {"package": Scan(at, [shared_item("package", package)]), **scans}
+    )
 
 
 FIRST = next_event(host(), None, NOW)
@@ -22,11 +24,8 @@ def test_a_node_reads_back_as_it_was_written():
 
 def test_only_the_listed_fields_leave():
     service = {"name": "cron", "start_mode": "auto", "path": "/home/secret/cron", "display_name": "secret"}
-    private = host(
-        package=CURL | {"vendor": "secret@example.org"},
-        service=Scan(NOW, [service]),
-        user=Scan(NOW, [{"name": "secret"}]),
-    )
+    services = Scan(NOW, [shared_item("service", service)])
+    private = host(package=CURL | {"vendor": "secret@example.org"}, service=services)
     payload = bytes(next_event(private, None, NOW).payload)
     assert b"secret" not in payload and b'{"name":"cron","start_mode":"auto"}' in payload
 

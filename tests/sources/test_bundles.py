@@ -4,17 +4,17 @@ import msgspec
 
 from stocktake.inventory.kinds import KINDS
 from stocktake.registry.contract import SCHEMA_VERSION, Envelope, bundle_id_of, create_event, hash_bundle
-from stocktake.registry.host_node import HostNode, Scan, timestamp, write_node
+from stocktake.registry.host_node import HostNode, Scan, shared_item, timestamp, write_node
 from stocktake.times import DAY, format_time
 from tests.sources.converting import run
 
 MONDAY = time.time_ns() - 7 * DAY
 TUESDAY, WEDNESDAY = MONDAY + DAY, MONDAY + 2 * DAY
-KERNEL = Scan(MONDAY, [{"name": "Linux"}])
+KERNEL = Scan(MONDAY, [shared_item("kernel", {"name": "Linux"})])
 
 
 def host(seen, version="1", *, agent="web-1", site="north", complete=True, **scans):
-    scans["package"] = Scan(seen, [{"name": "curl", "version": version}], complete)
+    scans["package"] = Scan(seen, [shared_item("package", {"name": "curl", "version": version})], complete)
     return HostNode("acme", site, agent, seen, seen, scans)
 
 

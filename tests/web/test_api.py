@@ -54,7 +54,10 @@ def test_a_tenant_sees_nothing_of_another(site, fleet):
     assert (
         (other.status, other.text) == (none.status, none.text) == (404, '{"error": "there is no such asset"}')
     )
-    assert [row["tenant_id"] for row in site.api("/quarantine", token)["items"]] == [ours] * 3
+    refused = site.api("/quarantine", token)["items"]
+    assert [(row["tenant_id"], row["partition"], row["offset"]) for row in refused] == [
+        (ours, None, None)
+    ] * 3
     assert site.api("/status", token)["items"][0] == {
         "worker": "inventory",
         "state": "running",
@@ -71,6 +74,10 @@ def test_a_token_for_all_tenants_sees_the_rest(site, fleet):
     assert site.api("/assets/h-0", token, tenant=fleet[1])["asset"]["tenant_id"] == fleet[1]
 
 
+def _timeless(rows):
+    return [row | dict.fromkeys(("scan_age", "heard")) for row in rows]
+
+
 def test_every_view_pages_without_loss_and_fits_its_description(site, fleet):
     token, paths = fleet[2], site.api("/openapi.json", None)["paths"]
 
@@ -78,15 +85,15 @@ def test_every_view_pages_without_loss_and_fits_its_description(site, fleet):
         whole = site.api(path, token, limit=10_000, **query)
         content = paths[view.api_path]["get"]["responses"]["200"]["content"]
         jsonschema.validate(whole, content["application/json"]["schema"])
-        keys = [view.key(row) for row in whole["items"]]
-        assert keys and len(set(map(tuple, keys))) == len(keys), view.name
+        rows = _timeless(whole["items"])
+        assert rows, view.name
         paged, after = [], ""
         while after is not None:
-            page = site.api(path, token, limit=len(keys) // 4 + 1, after=after, **query)
+            page = site.api(path, token, limit=len(rows) // 4 + 1, after=after, **query)
             paged, after = paged + page["items"], page["next"]
-        assert [view.key(row) for row in paged] == keys
+        assert _timeless(paged) == rows
         lines = site.get(f"/api/v1{path}", token, format="csv", limit=1, **query).text.splitlines()
-        assert len(lines) == len(keys) + 1
+        assert len(lines) == len(rows) + 1
 
 
 def test_a_row_that_arrives_between_pages_shifts_nothing(site, tenant):

@@ -1,5 +1,6 @@
 """The `stocktake` command. A command imports what it needs when it runs, so that the rest start fast."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -84,6 +85,7 @@ class _WithoutPandas:
 
 def main() -> None:
     sys.meta_path.insert(0, _WithoutPandas())
+    gc.set_threshold(50_000, 20, 20)  # At Python's own pace, collecting took half the time of a long listing.
     try:
         stocktake(prog_name="stocktake")
     except InputError as error:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stocktake.cli.options import DURATION, KIND, Command, format_option, tenant_filter, with_settings
-from stocktake.cli.output import counted, print_listing, say
+from stocktake.cli.output import print_listing, say
+from stocktake.text import counted
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings

@@ -4,7 +4,8 @@ import click
 
 from stocktake.cli.filters import retired_filter, seen_within_filter
 from stocktake.cli.options import DURATION, format_option, tenant_filter, with_settings
-from stocktake.cli.output import counted, print_listing, print_table, say
+from stocktake.cli.output import print_listing, print_table, say
+from stocktake.text import counted
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings

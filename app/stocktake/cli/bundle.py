@@ -5,7 +5,8 @@ import click
 
 from stocktake.cli.agent import gateway_options
 from stocktake.cli.options import DURATION, Command, format_option, with_settings
-from stocktake.cli.output import counted, print_listing, say
+from stocktake.cli.output import print_listing, say
+from stocktake.text import counted
 
 if TYPE_CHECKING:
     from pathlib import Path

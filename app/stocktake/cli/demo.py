@@ -4,8 +4,9 @@ from pathlib import Path
 import click
 
 from stocktake.cli.options import with_settings
-from stocktake.cli.output import counted, say
+from stocktake.cli.output import say
 from stocktake.settings import Settings
+from stocktake.text import counted
 
 
 @click.command()

@@ -39,6 +39,7 @@ def export(
     import json
 
     from stocktake.cli.reading import inventory_of, kind_named, tenants
+    from stocktake.stores.clickhouse.assets import asset_named
     from stocktake.stores.exporting import export_cyclonedx, export_items
 
     if agent is not None and named is not None:
@@ -49,7 +50,7 @@ def export(
             "CycloneDX describes one whole host: name an AGENT, and no --kind or --seen-within"
         )
     with inventory_of(settings) as inventory:
-        asset = None if agent is None else inventory.asset(agent, tenants(tenant))
+        asset = None if agent is None else asset_named(inventory, agent, tenants(tenant))
         if asset and form == "cyclonedx":
             text = json.dumps(export_cyclonedx(inventory, asset), indent=2)
             output.write(f"{text}\n")

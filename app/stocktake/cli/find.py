@@ -4,7 +4,8 @@ import click
 
 from stocktake.cli.filters import retired_filter, seen_within_filter
 from stocktake.cli.options import KIND, format_option, tenant_filter, with_settings
-from stocktake.cli.output import counted, print_listing, print_table, say
+from stocktake.cli.output import print_listing, print_table, say
+from stocktake.text import counted
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings
@@ -80,7 +81,7 @@ def find(
         print_listing(rows, listings.HOST_COLUMNS, form, table_columns=shown)
     elif summary:
         rows = [listings.spread_row(each) for each in answer.spread()]
-        shown = ["name", "version", "manager", "hosts", "oldest", *["status"] * bool(_incomparable(answer))]
+        shown = ["name", "version", "manager", "hosts", "oldest", *["status"] * bool(answer.incomparable)]
         print_listing(rows, listings.SPREAD_COLUMNS, form, table_columns=shown)
     else:
         _print_matches(answer, form, first_seen)
@@ -92,22 +93,20 @@ def _print_matches(answer: "Answer", form: str, first_seen: bool) -> None:
     from stocktake.stores import listings
 
     kind = answer.question.kind
-    rows = [listings.match_row(match, kind) for match in answer.matches]
+    listed = (listings.match_row(answer, match) for match in answer.matches)
     if form != "table":
-        print_listing(rows, [*listings.match_columns(kind), *listings.FIRST_SEEN_COLUMNS * first_seen], form)
+        print_listing(
+            listed, [*listings.match_columns(kind), *listings.FIRST_SEEN_COLUMNS * first_seen], form
+        )
         return
     fields = [field.name for field in kind.shared_fields]
     if kind.name == "package":
         fields = ["name", "version", "architecture", "manager", "source"]
-    for row in rows:
+    for row in (rows := list(listed)):
         row["first_seen"] = listings.first_seen_text(row, "version_first_seen")
         row["scan_age"] = row["scan_age"] if row["scanned_at"] else "never fully scanned"
         row["note"] = "cannot compare" if row["status"] == listings.INCOMPARABLE else ""
     print_table(rows, [*who_columns(rows), *fields, "first_seen", "scan_age", "note"])
-
-
-def _incomparable(answer: "Answer") -> int:
-    return sum(not match.verdict.comparable for match in answer.matches)
 
 
 def _say_totals(answer: "Answer", missing: bool, unknown: bool) -> None:
@@ -116,8 +115,7 @@ def _say_totals(answer: "Answer", missing: bool, unknown: bool) -> None:
     if missing:
         say(f"Missing on {counted(sum(certain for _, certain in answer.missing()), 'asset')}.")
     elif not unknown:
-        holders = {match.host.key for match in answer.matches if match.verdict.comparable}
-        say(f"Found on {counted(len(holders), 'asset')}.")
-    if count := _incomparable(answer):
+        say(f"Found on {counted(len(answer.holders), 'asset')}.")
+    if count := len(answer.incomparable):
         say(f"{counted(count, 'version')} could not be compared, and may be in the range.")
     say(coverage(answer) + (" List the unknown with --unknown." if answer.unknown and not unknown else ""))

@@ -4,7 +4,8 @@ import click
 
 from stocktake.cli.filters import kind_filter, retired_filter, seen_within_filter
 from stocktake.cli.options import TIME, format_option, tenant_filter, with_settings
-from stocktake.cli.output import counted, print_listing, print_table, say
+from stocktake.cli.output import print_listing, print_table, say
+from stocktake.text import counted
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings
@@ -36,13 +37,14 @@ def changes(
     """List what was added, removed or changed, oldest first."""
     from stocktake.cli.reading import inventory_of, kind_named, tenants, who_columns
     from stocktake.stores.clickhouse import history
+    from stocktake.stores.clickhouse.assets import asset_named, assets
     from stocktake.stores.listings import CHANGE_COLUMNS, change_row
 
     if since is not None and until is not None and since > until:
         raise click.UsageError("--since is after --until")
     with inventory_of(settings) as inventory:
-        if agent is not None and not inventory.assets(tenants(tenant), [agent]):
-            inventory.asset(agent, tenants(tenant))  # Says that there is none.
+        if agent is not None and not assets(inventory, tenants(tenant), [agent]):
+            asset_named(inventory, agent, tenants(tenant))  # Says that there is none.
         found = history.changes(
             inventory,
             tenants(tenant),
@@ -53,13 +55,13 @@ def changes(
             seen_within=seen_within,
             retired=retired or agent is not None,
         )
-    rows = map(change_row, sorted(found, key=lambda change: change.at))
+    rows = map(change_row, sorted(found, key=lambda change: change.step.at))
     if form != "table":
         print_listing(rows, CHANGE_COLUMNS, form)
         return
     shown = [row | {"at": f"{row['at'][:19]}Z"} for row in rows]
     print_table(shown, ["at", "scan_age", *who_columns(shown), "kind", "change", "name", "summary"])
-    say(f"{counted(len(found), 'change')} on {counted(len({each.host.key for each in found}), 'asset')}.")
+    say(f"{counted(len(found), 'change')} on {counted(len({each.host for each in found}), 'asset')}.")
 
 
 @click.command()
@@ -77,13 +79,14 @@ def diff(
     What only SECOND has is `added`, and what only FIRST has is `removed`.
     """
     from stocktake.cli.reading import inventory_of, kind_named, tenants
+    from stocktake.stores.clickhouse.assets import asset_named
     from stocktake.stores.clickhouse.history import with_history
     from stocktake.stores.clickhouse.host import compare
     from stocktake.stores.listings import DIFF_COLUMNS, age, diff_rows
 
     kinds = with_history(kind_named(kind_name))
     with inventory_of(settings) as inventory:
-        one, other = (inventory.asset(agent, tenants(tenant)) for agent in (first, second))
+        one, other = (asset_named(inventory, agent, tenants(tenant)) for agent in (first, second))
         comparisons = compare(inventory, one, other, kinds)
     rows = list(diff_rows(comparisons))
     if form == "table":

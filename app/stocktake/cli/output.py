@@ -1,6 +1,5 @@
 """Listings on standard output, and messages on standard error."""
 
-import csv
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stocktake.text import cell, csv_cell, printable
+from stocktake.text import cell, csv_lines, printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -32,9 +31,7 @@ def print_listing(
             sys.stdout.write(f"{',' if index else ''}\n{json.dumps(row)}")
         sys.stdout.write("\n]\n")
     elif form == "csv":
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(columns)
-        writer.writerows([csv_cell(row.get(column)) for column in columns] for row in rows)
+        sys.stdout.writelines(csv_lines(rows, columns))
     else:
         print_table(rows, table_columns or columns)
 
@@ -44,21 +41,16 @@ def print_table(rows: Iterable[Row], columns: Sequence[str]) -> None:
     # Rich's own tables lay out about 2,000 rows a second, too slow for a fleet.
     from rich.cells import cell_len, set_cell_size
 
-    body = [[cell(row.get(column)) for column in columns] for row in rows]
-    if not body:
-        return
-    lines = [[column.replace("_", " ").upper() for column in columns], *body]
-    widths = {
-        index: max(cell_len(line[index]) for line in lines)
-        for index in range(len(columns))
-        if any(line[index] for line in body)
-    }
-    heading, *rest = (
-        "  ".join(set_cell_size(line[index], width) for index, width in widths.items()).rstrip()
-        for line in lines
-    )
-    click.secho(heading, bold=True)
-    sys.stdout.write("\n".join(rest) + "\n")
+    rows, padded = list(rows), []
+    for column in columns:
+        if any(cells := [cell(row.get(column)) for row in rows]):
+            cells.insert(0, column.replace("_", " ").upper())
+            width = max(map(cell_len, distinct := set(cells)))
+            padded.append(map({text: set_cell_size(text, width) for text in distinct}.__getitem__, cells))
+    if padded:
+        heading, *rest = ("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+        click.secho(heading, bold=True)
+        sys.stdout.write("\n".join(rest) + "\n")
 
 
 def progress_bar() -> "Progress":
@@ -69,7 +61,3 @@ def progress_bar() -> "Progress":
     return Progress(
         console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty(), redirect_stdout=False
     )
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

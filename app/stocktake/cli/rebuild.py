@@ -3,7 +3,8 @@ from typing import TYPE_CHECKING
 import click
 
 from stocktake.cli.options import DURATION, with_settings
-from stocktake.cli.output import counted, progress_bar, say
+from stocktake.cli.output import progress_bar, say
+from stocktake.text import counted
 from stocktake.tuning import tune_for_streaming
 
 if TYPE_CHECKING:

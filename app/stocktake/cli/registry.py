@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stocktake.cli.options import format_option, tenant_filter, with_settings
-from stocktake.cli.output import counted, print_listing, say
+from stocktake.cli.output import print_listing, say
+from stocktake.text import counted
 
 if TYPE_CHECKING:
     from stocktake.registry.audit import Head

@@ -4,8 +4,9 @@ import click
 
 from stocktake.cli.agent import gateway_options
 from stocktake.cli.options import with_settings
-from stocktake.cli.output import counted, say
+from stocktake.cli.output import say
 from stocktake.errors import InputError
+from stocktake.text import counted
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -62,10 +63,11 @@ def retire(settings: "Settings", agent: str, tenant: str | None) -> None:
     from stocktake.cli.reading import inventory_of, tenants
     from stocktake.inventory.compose import retirement, tidy_host
     from stocktake.inventory.record import Origin
+    from stocktake.stores.clickhouse.assets import asset_named
     from stocktake.streams.records import publish_records
 
     with inventory_of(settings) as inventory:
-        asset = inventory.asset(agent, tenants(tenant))
+        asset = asset_named(inventory, agent, tenants(tenant))
     origin = Origin(asset.tenant_id, agent, tidy_host(asset.hostname, asset.ip, asset.os, asset.architecture))
     # The asset's clock may have been ahead of ours, and the retirement must come after its last word.
     asyncio.run(

@@ -4,7 +4,7 @@ import click
 
 from stocktake.cli.filters import kind_filter
 from stocktake.cli.options import TIME, format_option, with_settings
-from stocktake.cli.output import print_listing, print_table
+from stocktake.cli.output import print_listing, print_table, say
 from stocktake.text import printable
 
 if TYPE_CHECKING:
@@ -32,13 +32,16 @@ def show(
     form: str,
 ) -> None:
     """Show what one asset has, or had."""
-    from stocktake.cli.output import say
+    from functools import partial
+
     from stocktake.cli.reading import inventory_of, kind_named, tenants
     from stocktake.inventory.kinds import KINDS
+    from stocktake.stores.clickhouse.assets import asset_named
     from stocktake.stores.clickhouse.history import with_history
     from stocktake.stores.clickhouse.host import view
+    from stocktake.stores.clickhouse.reads import together
     from stocktake.stores.clickhouse.trust import assess
-    from stocktake.stores.listings import describe_scan, item_columns, item_rows
+    from stocktake.stores.listings import describe_scan, item_columns, item_row
     from stocktake.times import SECOND, format_time
 
     if retired and at is not None:
@@ -46,12 +49,13 @@ def show(
     only = kind_named(kind_name)
     kinds = with_history(only) if at is not None else [only] if only else list(KINDS.values())
     with inventory_of(settings) as inventory:
-        asset = inventory.asset(agent, tenants(tenant))
-        views = [view(inventory, asset, kind, at=at, gone=retired) for kind in kinds]
+        asset = asset_named(inventory, agent, tenants(tenant))
+        views = together(*(partial(view, inventory, asset, kind, at=at, gone=retired) for kind in kinds))
         assessed = assess(inventory, [asset.tenant_id], [agent]) if form == "table" else []
 
     if form != "table":
-        print_listing((row for each in views for row in item_rows(each)[:limit]), item_columns(kinds), form)
+        rows = (item_row(each, held) for each in views for held in each.items[:limit])
+        print_listing(rows, item_columns(kinds), form)
         if at is not None and not any(each.state for each in views):
             say(f"{agent}: {describe_scan(views[0])}")
         return
@@ -65,13 +69,13 @@ def show(
 
 
 def _print_kind(shown: "KindView", limit: int | None, *, gone: bool) -> None:
-    from stocktake.stores.listings import describe_scan, first_seen_text, item_rows
+    from stocktake.stores.listings import describe_scan, first_seen_text, item_row
 
-    rows = item_rows(shown)
+    rows = [item_row(shown, held) for held in shown.items[:limit]]
     click.echo(f"\n{click.style(shown.kind.name, fg='cyan')}: {describe_scan(shown)}")
     print_table(
-        [row | {"first_seen": first_seen_text(row)} for row in rows[:limit]],
+        [row | {"first_seen": first_seen_text(row)} for row in rows],
         [*(field.name for field in shown.kind.fields), "first_seen", *(["current", "last_seen"] * gone)],
     )
-    if limit and len(rows) > limit:
-        click.secho(f"... and {len(rows) - limit:,} more", dim=True)
+    if more := len(shown.items) - len(rows):
+        click.secho(f"... and {more:,} more", dim=True)

@@ -3,8 +3,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from stocktake.cli.options import DURATION, format_option, with_settings
-from stocktake.cli.output import counted, print_listing, print_table, progress_bar, say
+from stocktake.cli.output import print_listing, print_table, progress_bar, say
 from stocktake.errors import SetupError, UnavailableError
+from stocktake.text import counted
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings

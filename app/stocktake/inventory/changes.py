@@ -1,9 +1,11 @@
 """What differs between two states of a kind, and the states that a run of records goes through."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import groupby
+from functools import lru_cache
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from stocktake.inventory.kinds import Item, Kind
 
@@ -19,16 +21,23 @@ class Entry:
 
 
 # Each item id, with every variant that is held under it.
-State = dict[str, list[Entry]]
+State = dict[str, tuple[Entry, ...]]
 
 
-class Report(NamedTuple):
-    """One record, as far as history needs it."""
+class Part(Struct, array_like=True, frozen=True, gc=False):
+    """One record of a scan, as far as history needs it."""
 
-    at: int
     digest: int
     is_snapshot: bool
     is_retirement: bool
+
+
+class Step(Struct, array_like=True, frozen=True, gc=False):
+    """A scan that does not repeat the one before it."""
+
+    at: int
+    previous_at: int  # Of the scan before.
+    parts: tuple[Part, ...]  # In the order of the topic.
 
 
 class Difference(NamedTuple):
@@ -53,59 +62,57 @@ def name_of(item: Item) -> str:
 def state_of(entries: Iterable[Entry]) -> State:
     state: State = {}
     for entry in entries:
-        state.setdefault(entry.item_id, []).append(entry)
+        state[entry.item_id] = (*state.get(entry.item_id, ()), entry)
     return state
 
 
-def scans_of(reports: Iterable[Report]) -> list[list[Report]]:
-    """Group records, given by time and then topic order, into whole scans."""
-    return [list(parts) for _, parts in groupby(reports, key=lambda report: report.at)]
-
-
 def replay(
-    kind: Kind, scans: Iterable[Sequence[Report]], contents: Mapping[int, State]
-) -> Iterator[tuple[int, int, Difference]]:
-    """Yield each difference with the time of the scan before it, and of the scan that showed it.
+    kind: Kind, steps: Iterable[Step], contents: Mapping[int, State]
+) -> Iterator[tuple[Step, list[Difference]]]:
+    """Yield what each step changed.
 
     The first full scan is a baseline and so is the first after a retirement: neither changes anything.
     """
     held: State | None = None
-    previous_at, previous_parts = 0, None
-    for scan in scans:
-        parts = [(part.digest, part.is_snapshot) for part in scan]
-        if any(part.is_retirement for part in scan):
-            held, previous_parts = None, None
-        elif parts != previous_parts:
-            named = {key: found for part in scan for key, found in contents.get(part.digest, {}).items()}
-            is_full = any(part.is_snapshot for part in scan)
+    for step in steps:
+        named: State = {}
+        for part in step.parts:
+            named |= contents.get(part.digest, {})
+        if any(part.is_retirement for part in step.parts):
+            held = None
+        elif any(part.is_snapshot for part in step.parts):
             if held is not None:
-                before = held if is_full else {key: held[key] for key in named if key in held}
-                yield from ((previous_at, scan[0].at, each) for each in differences(kind, before, named))
-            if is_full:
-                held = named
-            elif held is not None:
-                held |= named
-            previous_parts = parts
-        previous_at = scan[0].at
+                yield step, differences(kind, held, named)
+            held = named
+        elif held is not None:
+            yield step, differences(kind, {key: held[key] for key in named if key in held}, named)
+            held |= named
 
 
-def differences(kind: Kind, before: State, after: State) -> Iterator[Difference]:
+def differences(kind: Kind, before: State, after: State) -> list[Difference]:
+    return [
+        difference
+        for item_id in {item_id for item_id, _ in before.items() ^ after.items()}
+        for difference in _under_one_id(kind, item_id, before.get(item_id, ()), after.get(item_id, ()))
+    ]
+
+
+@lru_cache(maxsize=1 << 14)  # A fleet makes the same upgrade many times.
+def _under_one_id(
+    kind: Kind, item_id: str, before: tuple[Entry, ...], after: tuple[Entry, ...]
+) -> list[Difference]:
     """Restless fields never count. Of several variants, one that leaves as one arrives has changed."""
-    for item_id in before.keys() | after.keys():
-        if before.get(item_id) == after.get(item_id):
-            continue
-        old, new = (
-            {entry.item.get(kind.variant or ""): entry.item for entry in state.get(item_id, ())}
-            for state in (before, after)
-        )
-        pairs = [(old.pop(variant), new.pop(variant)) for variant in old.keys() & new.keys()]
-        if len(old) == len(new) == 1:
-            pairs.append((old.popitem()[1], new.popitem()[1]))
-        for one, other in pairs:
-            if fields := _differing_fields(kind, one, other):
-                yield Difference(item_id, one, other, fields)
-        yield from (Difference(item_id, item, None) for item in old.values())
-        yield from (Difference(item_id, None, item) for item in new.values())
+    old, new = (
+        {entry.item.get(kind.variant or ""): entry.item for entry in side} for side in (before, after)
+    )
+    pairs = [(old.pop(variant), new.pop(variant)) for variant in old.keys() & new.keys()]
+    if len(old) == len(new) == 1:
+        pairs.append((old.popitem()[1], new.popitem()[1]))
+    return [
+        *(Difference(item_id, *pair, fields) for pair in pairs if (fields := _differing_fields(kind, *pair))),
+        *(Difference(item_id, item, None) for item in old.values()),
+        *(Difference(item_id, None, item) for item in new.values()),
+    ]
 
 
 def _differing_fields(kind: Kind, one: Item, other: Item) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from stocktake.errors import RefusedError
 from stocktake.registry.contract import Event, create_event, instant
-from stocktake.registry.host_node import ASSET_TYPE, HostNode, read_node, shared_items, timestamp, write_node
+from stocktake.registry.host_node import ASSET_TYPE, HostNode, read_node, timestamp, write_node
 from stocktake.times import DAY, SECOND, from_datetime
 
 # So that another site can tell a host that has not changed from one that has gone quiet.
@@ -40,7 +40,7 @@ def _believable(head: Event, now: int) -> HostNode | None:
 
 
 def _content(host: HostNode) -> object:
-    scans = {kind: (scan.complete, shared_items(kind, scan.items)) for kind, scan in host.scans.items()}
+    scans = {kind: (scan.complete, scan.items) for kind, scan in host.scans.items()}
     return host.tombstone, scans
 
 

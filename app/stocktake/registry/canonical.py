@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 from enum import StrEnum
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NoReturn
 
 import msgspec
@@ -32,6 +32,12 @@ class Dialect(StrEnum):
     def respell(self, drafted: bytes) -> bytes:
         if self is Dialect.PLAIN:
             return drafted.replace(_EXPONENT_PLUS.encode(), b"+")
+        if self is Dialect.DEFAULT and drafted.isascii() and b"\\" not in drafted:
+            # Most Debian versions hold a plus, and a call for each would cost more than all the rest.
+            for character in HTML_SENSITIVE + _EXPONENT_PLUS:
+                if ord(character) in drafted:
+                    drafted = drafted.replace(character.encode(), _escape(character, self).encode())
+            return drafted
         respelled = _respelled_by(self).sub(lambda match: _escape(match[0], self), drafted.decode())
         return respelled.encode()
 
@@ -98,6 +104,7 @@ def _respelled_by(dialect: Dialect) -> re.Pattern[str]:
     return re.compile(rf"[\\{_EXPONENT_PLUS}{escaped}](?:(?<=\\)(?:u....|.))?")
 
 
+@lru_cache(maxsize=1 << 12)
 def _escape(found: str, dialect: Dialect) -> str:
     if found == _EXPONENT_PLUS:
         return "+"

@@ -1,7 +1,7 @@
 """A host's inventory as the payload of an event: an asset-registry.v1 node, written and read back."""
 
 import base64
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from stocktake.errors import RefusedError
-from stocktake.inventory.kinds import KERNEL, OPERATING_SYSTEM, PACKAGE, SERVICE, Item
+from stocktake.inventory.kinds import KERNEL, OPERATING_SYSTEM, PACKAGE, SERVICE
 from stocktake.registry.canonical import write
 from stocktake.registry.contract import REGISTRY_VERSION, Event, hash_payload
 from stocktake.times import SECOND, format_time, parse_time
@@ -27,13 +27,24 @@ SHARED_FIELDS = {
     PACKAGE.name: ("name", "version", "architecture", "manager", "source"),
     SERVICE.name: ("name", "start_mode"),
 }
+SharedItem = Any  # One of these, which hold nothing else.
+_SHARED_TYPES: dict[str, Any] = {
+    kind: msgspec.defstruct(
+        kind, [(name, str, "") for name in fields], frozen=True, order=True, omit_defaults=True, gc=False
+    )
+    for kind, fields in SHARED_FIELDS.items()
+}
 
 
 @dataclass(frozen=True)
 class Scan:
     scanned_at: int  # When the newest record that these items reflect was collected.
-    items: list[Item]
+    items: list[SharedItem]
     complete: bool = True  # False if the kind has only had deltas, so there may be more.
+
+    def __post_init__(self) -> None:
+        # In an order that depends only on what is kept.
+        self.items[:] = sorted(dict.fromkeys(self.items))
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,7 @@ class HostNode:
 class _Scan(Struct):
     scanned_at: str
     complete: bool
-    items: list[dict[str, str]]
+    items: msgspec.Raw
 
 
 class _Attributes(Struct):
@@ -89,11 +100,9 @@ def asset_id_of(tenant_id: str, site_id: str, agent_id: str) -> str:
     return f"gn:{tenant_id}:asset:{base64.b32encode(digest).decode().rstrip('=')}"
 
 
-def shared_items(kind: str, items: Iterable[Mapping[str, Any]]) -> list[Item]:
-    """Keep the fields that may leave, in an order that depends only on what is kept."""
-    fields = SHARED_FIELDS[kind]
-    rows = sorted({tuple(item.get(name) or "" for name in fields) for item in items})
-    return [{name: value for name, value in zip(fields, row, strict=True) if value} for row in rows]
+def shared_item(kind: str, item: Mapping[str, Any]) -> SharedItem:
+    """Keep the fields that may leave."""
+    return _SHARED_TYPES[kind](*(item.get(name) or "" for name in SHARED_FIELDS[kind]))
 
 
 def timestamp(instant: int) -> str:
@@ -102,17 +111,12 @@ def timestamp(instant: int) -> str:
 
 
 def write_node(host: HostNode) -> dict[str, Any]:
-    """Return the payload for `create_event`. Kinds and fields that may not leave are dropped here."""
+    """Return the payload for `create_event`."""
     asset_id, first_seen, last_seen = host.asset_id, format_time(host.first_seen), format_time(host.last_seen)
     identity = {"type": ASSET_TYPE, "source": SOURCE, "external_id": host.agent_id}
     scans = {
-        kind: {
-            "scanned_at": format_time(scan.scanned_at),
-            "complete": scan.complete,
-            "items": shared_items(kind, scan.items),
-        }
+        kind: {"scanned_at": format_time(scan.scanned_at), "complete": scan.complete, "items": scan.items}
         for kind, scan in host.scans.items()
-        if kind in SHARED_FIELDS
     }
     node = {
         "id": asset_id,
@@ -151,7 +155,7 @@ def read_node(event: Event) -> HostNode | None:
         node = msgspec.json.decode(event.payload, type=_Node)
         found = node.attributes
         scans = {
-            kind: Scan(parse_time(scan.scanned_at), shared_items(kind, scan.items), scan.complete)
+            kind: Scan(parse_time(scan.scanned_at), _read_items(kind, scan.items), scan.complete)
             for kind, scan in found.asset_attributes.items()
             if kind in SHARED_FIELDS
         }
@@ -163,6 +167,10 @@ def read_node(event: Event) -> HostNode | None:
     )
 
 
+def _read_items(kind: str, items: msgspec.Raw) -> list[SharedItem]:
+    return msgspec.json.decode(items, type=list[_SHARED_TYPES[kind]])  # type: ignore[valid-type]
+
+
 def external_id(event: Event) -> str | None:
     """What the asset's own source calls it: for a host of ours, the agent id."""
     return _labels(event).external_id
@@ -171,8 +179,5 @@ def external_id(event: Event) -> str | None:
 def _labels(event: Event) -> _Labels:
     try:
         return msgspec.json.decode(event.payload, type=_Labelled).attributes
-    except (
-        msgspec.DecodeError,
-        UnicodeDecodeError,
-    ):  # Any object is a payload, and a stored one may be damaged.
-        return _Labels()
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return _Labels()  # Any object is a payload, and a stored one may be damaged.

@@ -71,7 +71,8 @@ def _payloads_are_canonical(envelope: Envelope) -> bool:
             written = Dialect.DEFAULT.respell(sorted_draft(value))
         if written != payload:
             return False
-        may_be_deep = payload.count(b"{") + payload.count(b"[") > MAX_PAYLOAD_DEPTH
+        # Each level down is a member's object, an array, or an object in an array.
+        may_be_deep = 1 + payload.count(b":{") + 2 * payload.count(b"[") > MAX_PAYLOAD_DEPTH
         if may_be_deep and sum(1 for _ in canonical.levels(value)) > MAX_PAYLOAD_DEPTH:
             return False
     return True

@@ -1,13 +1,16 @@
 """The hosts in another site's sync bundle, as inventory records."""
 
 from collections.abc import Iterator
+from functools import lru_cache
+
+from msgspec import structs
 
 from stocktake.errors import InputError, RefusedError
 from stocktake.inventory.compose import compose, retirement, tidy_host, tidy_item
-from stocktake.inventory.kinds import KINDS, OPERATING_SYSTEM, Kind
+from stocktake.inventory.kinds import KINDS, OPERATING_SYSTEM, Item, Kind
 from stocktake.inventory.record import Origin, Record, check_origin
 from stocktake.registry.contract import Event
-from stocktake.registry.host_node import BUNDLE_COLLECTOR, HostNode, read_node
+from stocktake.registry.host_node import BUNDLE_COLLECTOR, HostNode, SharedItem, read_node
 from stocktake.registry.verify import verify
 from stocktake.sources.conversion import Options, Report, agent_id, require_storable
 
@@ -80,13 +83,18 @@ def _origin(node: HostNode, options: Options) -> Origin:
     return origin
 
 
+@lru_cache(maxsize=1 << 16)  # Hosts repeat each other's items.
+def _tidied(kind: Kind, item: SharedItem) -> Item:
+    return tidy_item(kind, structs.asdict(item))
+
+
 def _records(node: HostNode, kind: Kind, origin: Origin, collected_at: int) -> list[Record]:
     if node.tombstone:
         return retirement(origin, collected_at)
     scan = node.scans[kind.name]
     return compose(
         kind,
-        [tidy_item(kind, item) for item in scan.items],
+        [_tidied(kind, item) for item in scan.items],
         origin=origin,
         collected_at=collected_at,
         collector=BUNDLE_COLLECTOR,

@@ -1,23 +1,23 @@
 """Current items as CSV, JSON Lines or CycloneDX."""
 
-import csv
-import io
 import json
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from stocktake.errors import InputError
 from stocktake.inventory.changes import Entry
 from stocktake.inventory.cyclonedx import host_document
 from stocktake.inventory.kinds import KINDS, OPERATING_SYSTEM, PACKAGE, Kind
-from stocktake.stores.clickhouse import holdings
-from stocktake.stores.clickhouse.holdings import Holding, Host
+from stocktake.stores.clickhouse.assets import Asset
+from stocktake.stores.clickhouse.catalog import MOST_REMEMBERED
+from stocktake.stores.clickhouse.holdings import Contents, contents
 from stocktake.stores.clickhouse.host import view
-from stocktake.stores.clickhouse.reads import Asset, Inventory, Tenants
-from stocktake.stores.clickhouse.search import heard_from
+from stocktake.stores.clickhouse.hosts import Host, batches, hosts, keys_of
+from stocktake.stores.clickhouse.items import items
+from stocktake.stores.clickhouse.reads import Inventory, Tenants, read_ahead
 from stocktake.stores.listings import Row, describe_scan, stamp
-from stocktake.text import csv_cell
+from stocktake.text import csv_cells, csv_lines
 from stocktake.times import DAY, format_time, parse_time
 
 _HOSTS_PER_BATCH = 50  # Memory follows this, and not the size of the fleet.
@@ -37,14 +37,14 @@ def export_items(
     kinds = [kind] if kind else list(KINDS.values())
     shared = ["item_id", *dict.fromkeys(field.name for each in kinds for field in each.shared_fields)]
     times = [each.time_field for each in kinds if each.time_field]
-    heard = None if seen_within is None else heard_from(inventory, tenants, seen_within)
     if form == "csv":
-        yield ",".join([*_HOST_COLUMNS, *shared, *times, "last_seen"]) + "\n"
+        yield from csv_lines([], [*_HOST_COLUMNS, *shared, *times, "last_seen"])
     for each in kinds:
-        assets = holdings.hosts(inventory, each, tenants, agents)
-        assets = [host for host in assets if heard is None or host.key in heard]
-        for _, batch in holdings.batches(assets, _HOSTS_PER_BATCH):
-            yield from _lines(each, batch, _contents(inventory, each, batch), form, shared, times)
+        assets = hosts(inventory, each, tenants, agents, seen_within=seen_within, retired=True)
+        write = _writer(each, form, shared, times)
+        size = _HOSTS_PER_BATCH * (1 if each.identity else 100)
+        for batch, held in read_ahead(partial(_contents, inventory, each), batches(assets, size)):
+            yield from map(write, batch, held)
 
 
 def export_cyclonedx(inventory: Inventory, asset: Asset) -> dict[str, Any]:
@@ -65,61 +65,53 @@ def export_cyclonedx(inventory: Inventory, asset: Asset) -> dict[str, Any]:
     )
 
 
-def _contents(inventory: Inventory, kind: Kind, batch: Sequence[Host]) -> list[list[Holding]]:
+def _contents(inventory: Inventory, kind: Kind, batch: Sequence[Host]) -> list[Contents]:
     if kind.has_history:
-        return holdings.contents(inventory, kind, batch)
-    found: dict[str, list[Holding]] = {host.agent_id: [] for host in batch}
-    for held in inventory.items(batch[0].tenant_id, list(found), kind):
-        own_time = held.item.pop(kind.time_field or "")
-        entry = Entry(held.item_id, held.item)
-        found[held.agent_id].append((entry, parse_time(own_time) if own_time else 0, held.last_seen))
-    return list(found.values())
+        return contents(inventory, kind, batch)
+    found = []
+    for held in items(inventory, kind, keys_of(batch)):
+        times = [each.item.pop(kind.time_field or "") for each in held]
+        entries = [Entry(each.item_id, each.item) for each in held]
+        own_times = [parse_time(text) if text else 0 for text in times]
+        found.append(Contents(entries, own_times, [each.last_seen for each in held]))
+    return found
 
 
-def _lines(
-    kind: Kind,
-    batch: Sequence[Host],
-    contents: Sequence[Sequence[Holding]],
-    form: str,
-    shared: Sequence[str],
-    times: Sequence[str],
-) -> Iterator[str]:
+def _writer(
+    kind: Kind, form: str, shared: Sequence[str], times: Sequence[str]
+) -> Callable[[Host, Contents], str]:
     """A line is four pieces, each written once however many lines have it."""
-    write: Callable[[Row, Sequence[str]], str] = _csv_piece if form == "csv" else _json_piece
+    piece: Callable[[Row, Sequence[str]], str] = csv_cells if form == "csv" else _json_piece
     start, end = ("", "\n") if form == "csv" else ("{", "}\n")
-
-    @cache
-    def fields(entry: Entry) -> str:
-        return write({"item_id": entry.item_id, **entry.item}, shared)
-
     # Times need no quoting, and nearly every line can have its own.
     if form == "csv":
-        around = "".join(",%s" if name == kind.time_field else "," for name in times)
-        absent = around.replace("%s", "")
+        before, _, after = "".join(",%" if name == kind.time_field else "," for name in times).partition("%")
+        absent = before + after
     else:
-        around = f',"{kind.time_field}":"%s"'
+        before, after = f',"{kind.time_field}":"', '"'
         absent = f',"{kind.time_field}":null' if kind.time_field else ""
 
-    @cache
-    def seen(instant: int) -> str:
-        return write({"last_seen": stamp(instant)}, ["last_seen"])
+    @lru_cache(maxsize=MOST_REMEMBERED if kind.has_history else 0)
+    def fields(entry: Entry) -> str:
+        return "," + piece({"item_id": entry.item_id, **entry.item}, shared)
 
-    for host, held in zip(batch, contents, strict=True):
+    def write(host: Host, held: Contents) -> str:
         facts = *host.key, host.hostname, kind.name, stamp(host.scanned_at)
-        who = start + write(dict(zip(_HOST_COLUMNS, facts, strict=True)), _HOST_COLUMNS)
-        yield "".join(
+        who = start + piece(dict(zip(_HOST_COLUMNS, facts, strict=True)), _HOST_COLUMNS)
+        seen = {at: f",{piece({'last_seen': stamp(at)}, ['last_seen'])}{end}" for at in set(held.last_seen)}
+        return "".join(
             [
-                f"{who},{fields(entry)}{around % _time(own) if own else absent},{seen(at)}{end}"
-                for entry, own, at in held
+                f"{who}{fields(entry)}{before}{_date(own // DAY)}{_clock(own % DAY)}{after}{seen[at]}"
+                if own
+                else f"{who}{fields(entry)}{absent}{seen[at]}"
+                for entry, own, at in zip(*held, strict=True)
             ]
         )
 
-
-def _time(instant: int) -> str:
-    """As `format_time`, but from days and times of day, which repeat where whole times do not."""
-    return _date(instant // DAY) + _clock(instant % DAY)
+    return write
 
 
+# Days and times of day repeat where whole times do not.
 @lru_cache(maxsize=1 << 14)
 def _date(day: int) -> str:
     return format_time(day * DAY)[:10]
@@ -128,12 +120,6 @@ def _date(day: int) -> str:
 @lru_cache(maxsize=1 << 17)
 def _clock(instant: int) -> str:
     return format_time(instant)[10:]
-
-
-def _csv_piece(row: Row, columns: Sequence[str]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="").writerow([csv_cell(row.get(column)) for column in columns])
-    return text.getvalue()
 
 
 def _json_piece(row: Row, _: Sequence[str]) -> str:

@@ -11,14 +11,15 @@ from typing import Any
 from stocktake.inventory.changes import ADDED, CHANGED, REMOVED, Difference, name_of
 from stocktake.inventory.kinds import Item, Kind
 from stocktake.inventory.question import VERSION_FIELDS
+from stocktake.stores.clickhouse.assets import Asset
 from stocktake.stores.clickhouse.first_seen import FirstSeen
 from stocktake.stores.clickhouse.history import Change
-from stocktake.stores.clickhouse.holdings import Host
 from stocktake.stores.clickhouse.host import Comparison, KindView
-from stocktake.stores.clickhouse.reads import Asset
+from stocktake.stores.clickhouse.hosts import Host
+from stocktake.stores.clickhouse.items import HeldItem
 from stocktake.stores.clickhouse.search import Answer, Match, Spread
 from stocktake.stores.clickhouse.trust import Assessed
-from stocktake.text import cell
+from stocktake.text import cell, counted
 from stocktake.times import SECOND, format_age, format_time
 
 Row = dict[str, Any]
@@ -91,19 +92,19 @@ def asset_row(assessed: Assessed) -> Row:
     )
 
 
-def match_row(match: Match, kind: Kind) -> Row:
-    verdict = match.verdict
+def match_row(answer: Answer, match: Match) -> Row:
+    entry, verdict, sightings = match.entry, match.verdict, answer.sightings
     return {
         **_who(match.host),
-        "kind": kind.name,
-        **match.entry.item,
+        "kind": answer.question.kind.name,
+        **entry.item,
         "status": MATCH if verdict.comparable else INCOMPARABLE,
         "matched": verdict.matched,
         "compared_version": verdict.version,
-        "item_id": match.entry.item_id,
+        "item_id": entry.item_id,
         "last_seen": stamp(match.last_seen),
         **_scan(match.host.scanned_at),
-        **(_first_seen(match.first_seen) if match.first_seen else {}),
+        **(_first_seen(sightings.of(match.host.key, entry.item_id, entry.item)) if sightings else {}),
     }
 
 
@@ -127,36 +128,31 @@ def spread_row(spread: Spread) -> Row:
 
 def coverage(answer: Answer) -> str:
     """Say how much of the fleet the answer speaks for."""
-    count = len(answer.searched)
     managers = ", ".join(f"{name or 'no manager'} {hosts:,}" for name, hosts in answer.managers.items())
-    text = f"Searched {count:,} asset{'' if count == 1 else 's'}{f' ({managers})' if managers else ''}"
+    text = f"Searched {counted(len(answer.searched), 'asset')}{f' ({managers})' if managers else ''}"
     text += f"; {len(answer.unknown):,} unknown."
     if answer.searched:
         text += f" Oldest scan: {age(min(host.line for host in answer.searched))}."
     return text
 
 
-def item_rows(shown: KindView) -> list[Row]:
-    where = {"tenant_id": shown.asset.tenant_id, "agent_id": shown.asset.agent_id, "kind": shown.kind.name}
-    scan = _scan(shown.state.scanned_at if shown.state else None)
-    return [
-        where
-        | {
-            "item_id": each.item_id,
-            **each.item,
-            "last_seen": stamp(each.last_seen),
-            "current": each.is_current,
-        }
-        | scan
-        | _first_seen(each.first_seen)
-        for each in shown.items
-    ]
+def item_row(shown: KindView, held: HeldItem) -> Row:
+    return {
+        "tenant_id": shown.asset.tenant_id,
+        "agent_id": shown.asset.agent_id,
+        "kind": shown.kind.name,
+        "item_id": held.item_id,
+        **held.item,
+        "last_seen": stamp(held.last_seen),
+        "current": held.is_current,
+        **_scan(shown.state.scanned_at if shown.state else None),
+        **_first_seen(shown.first_seen(held)),
+    }
 
 
 def describe_scan(shown: KindView) -> str:
     """Say how many items there are, and how far to trust that."""
-    state, count = shown.state, sum(each.is_current for each in shown.items)
-    items = f"{count:,} item{'' if count == 1 else 's'}"
+    state, items = shown.state, counted(sum(each.is_current for each in shown.items), "item")
     if state is None:
         return "never reported" if shown.kind.name not in shown.asset.kinds else "unknown at that time"
     if state.retired:
@@ -170,7 +166,8 @@ def describe_scan(shown: KindView) -> str:
 
 
 def change_row(change: Change) -> Row:
-    times = {"at": stamp(change.at), "previous_at": stamp(change.previous_at), "scan_age": age(change.at)}
+    step = change.step
+    times = {"at": stamp(step.at), "previous_at": stamp(step.previous_at), "scan_age": age(step.at)}
     return _who(change.host) | _difference(change.kind, change.difference) | times
 
 

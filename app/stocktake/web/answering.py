@@ -1,23 +1,26 @@
 """Answer a view as a page, as JSON or as CSV, within the tenants of the token."""
 
 import asyncio
-import csv
-import io
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from itertools import islice
+from typing import Any
 
 from aiohttp import web
 
 from stocktake.errors import InputError
 from stocktake.settings import Settings
+from stocktake.stores.clickhouse.connection import ClickHouse
 from stocktake.stores.clickhouse.reads import Tenants
 from stocktake.stores.postgres.tokens import Token
-from stocktake.text import csv_cell
+from stocktake.text import csv_lines
 from stocktake.web.access import identify
 from stocktake.web.parameters import read_all
 from stocktake.web.rendering import render
-from stocktake.web.views import API, Answer, NotFoundError, Question, View
+from stocktake.web.views import API, Listing, NotFoundError, Question, View
 
 SETTINGS = web.AppKey("settings", Settings)
+STORE = web.AppKey("store", ClickHouse)
+_LINES_AT_ONCE = 2000
 
 
 async def respond(view: View, request: web.Request) -> web.Response:
@@ -43,18 +46,20 @@ async def _answer(view: View, request: web.Request, token: Token) -> web.Respons
     if form == "csv":
         arguments |= {"limit": None, "after": None}
     tenants = _narrow(token, arguments["tenant"])
-    question = Question(request.app[SETTINGS], tenants, form == "page", arguments)
+    question = Question(request.app[SETTINGS], request.app[STORE], tenants, form == "page", arguments)
     answer = await view.answer(question)
     if form == "csv":
         return web.Response(
-            text=await asyncio.to_thread(_csv, view, answer),
+            body=_csv(answer.listing),
             content_type="text/csv",
+            charset="utf-8",
             headers={"Content-Disposition": f'attachment; filename="{view.name}.csv"'},
         )
-    rows, cursor = await asyncio.to_thread(view.page, answer.rows, arguments["after"], arguments["limit"])
+    rows, cursor = await asyncio.to_thread(answer.listing.page, arguments["after"], arguments["limit"])
     if form == "json":
         return web.json_response({"items": rows, "next": cursor, **answer.about})
-    values = {"rows": rows, "total": len(answer.rows), "cursor": cursor, **answer.about, **answer.shown}
+    total = len(answer.listing.found)
+    values = {"rows": rows, "total": total, "cursor": cursor, **answer.about, **answer.shown}
     if view.is_of_one_asset:  # Its tenant names the asset, and should not narrow the pages that follow.
         values["tenant"] = None
     return render(request, f"{view.name}.html", status=200, token=token, error=None, **values)
@@ -69,10 +74,7 @@ def _narrow(token: Token, tenant: str | None) -> Tenants:
     return [tenant]
 
 
-def _csv(view: View, answer: Answer) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(answer.columns)
-    for row in sorted(answer.rows, key=view.key):
-        writer.writerow([csv_cell(row.get(column)) for column in answer.columns])
-    return text.getvalue()
+async def _csv(listing: Listing[Any]) -> AsyncIterator[bytes]:
+    lines = csv_lines(map(listing.row, listing.found), listing.columns)
+    while text := await asyncio.to_thread("".join, islice(lines, _LINES_AT_ONCE)):
+        yield text.encode()

@@ -1,41 +1,44 @@
 """The overview, the assets, one host, the search and the changes."""
 
-import asyncio
 from collections import Counter
-from functools import lru_cache, partial
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from stocktake.errors import InputError
+from stocktake.inventory.changes import name_of
 from stocktake.inventory.kinds import KINDS, PACKAGE
 from stocktake.inventory.question import Question as Search
 from stocktake.inventory.versions import Range
 from stocktake.stores import listings
 from stocktake.stores.clickhouse import history, host, overview, search, trust
-from stocktake.stores.clickhouse.reads import Inventory
-from stocktake.times import parse_time
+from stocktake.stores.clickhouse.assets import assets
+from stocktake.stores.clickhouse.items import HeldItem
+from stocktake.stores.clickhouse.reads import Inventory, together
+from stocktake.text import cell
 from stocktake.web import parameters
 from stocktake.web.parameters import RETIRED, SEEN_WITHIN, Parameter
-from stocktake.web.views import Answer, Key, NotFoundError, Question, Row, View, by
+from stocktake.web.views import Answer, Key, Listing, NotFoundError, Question, View, by, rows_by
+
+T = TypeVar("T")
 
 _CHART_DAYS = 28
 _TIMELINE_CHANGES = 200
 
-_instant = lru_cache(maxsize=1 << 14)(parse_time)
+_daily_changes = overview.DailyChanges()
 
 
 async def _overview(question: Question) -> Answer:
-    queries: list[Any] = [
-        trust.assess,
-        overview.systems,
-        overview.scan_ages,
-        partial(overview.changes_per_day, days=_CHART_DAYS),
-    ]
-    assets, systems, ages, days = await asyncio.gather(
-        *(question.ask(partial(query, tenants=question.tenants)) for query in queries)
+    reads: list[Any] = [trust.assess, overview.systems, partial(_daily_changes.count, days=_CHART_DAYS)]
+    assessed, systems, days = await question.ask(
+        lambda inventory: together(*(partial(read, inventory, question.tenants) for read in reads))
     )
-    flagged = [listings.asset_row(each) for each in assets if each.flags]
+    ages = overview.scan_ages(each.asset for each in assessed)
+    flagged = [listings.asset_row(each) for each in assessed if each.flags]
     series = {
-        "assets": [("all", len(assets)), ("flagged", len(flagged))],
+        "assets": [("all", len(assessed)), ("flagged", len(flagged))],
         "system": systems,
         "scan_age": ages,
     }
@@ -46,8 +49,8 @@ async def _overview(question: Question) -> Answer:
         for figure, counts in series.items()
         for label, count in counts
     ]
-    shown = {"assets": len(assets), "flagged": flagged, "systems": systems, "ages": ages, "days": days}
-    return Answer(rows, ("figure", "label", "count"), shown=shown)
+    shown = {"assets": len(assessed), "flagged": flagged, "systems": systems, "ages": ages, "days": days}
+    return Answer(rows_by(by("figure", "label"), rows, ("figure", "label", "count")), shown=shown)
 
 
 async def _assets(question: Question) -> Answer:
@@ -56,8 +59,9 @@ async def _assets(question: Question) -> Answer:
             inventory, question.tenants, seen_within=question["seen_within"], retired=question["retired"]
         )
     )
-    rows = [listings.asset_row(each) for each in found if each.flags or not question["flagged"]]
-    return Answer(_containing(rows, question, "agent_id", "hostname", "ip", "os"), listings.ASSET_COLUMNS)
+    texts = attrgetter("asset.agent_id", "asset.hostname", "asset.ip", "asset.os")
+    found = _containing([each for each in found if each.flags or not question["flagged"]], question, texts)
+    return Answer(Listing(found, attrgetter("asset.key"), listings.asset_row, listings.ASSET_COLUMNS))
 
 
 async def _host(question: Question) -> Answer:
@@ -65,75 +69,78 @@ async def _host(question: Question) -> Answer:
     if question["at"] is not None:
         history.with_history(kind)
 
-    def read(inventory: Inventory) -> Answer:
+    def assessed_view(inventory: Inventory) -> tuple[trust.Assessed, host.KindView]:
         found = trust.assess(inventory, question.tenants, agents, retired=True)
         if not found:
             raise NotFoundError("there is no such asset")
         if len(found) > 1:
             raise InputError("several tenants have this agent; choose one with the parameter tenant")
-        asset = found[0].asset
-        held = host.view(inventory, asset, kind, at=question["at"])
-        about = {"asset": listings.asset_row(found[0]), "scan": listings.describe_scan(held)}
-        changes = (
-            history.changes(inventory, [asset.tenant_id], 0, agents=agents, retired=True)
-            if question.is_page
-            else []
-        )
-        shown = {
-            "kind": kind,
-            "is_known": held.is_known,
-            "reported": list(asset.kinds),
-            "at": listings.stamp(question["at"]),
-            "timeline": [listings.change_row(each) for each in changes[:_TIMELINE_CHANGES]],
-            "change_count": len(changes),
-        }
-        rows = _containing(listings.item_rows(held), question, *(field.name for field in kind.fields))
-        return Answer(rows, listings.item_columns([kind]), about, shown)
+        return found[0], host.view(inventory, found[0].asset, kind, at=question["at"])
 
-    return await question.ask(read)
+    def timeline(inventory: Inventory) -> list[history.Change]:
+        if not question.is_page:
+            return []
+        return history.changes(inventory, question.tenants, 0, agents=agents, retired=True)
+
+    (assessed, held), changes = await question.ask(
+        lambda inventory: together(partial(assessed_view, inventory), partial(timeline, inventory))
+    )
+    about = {"asset": listings.asset_row(assessed), "scan": listings.describe_scan(held)}
+    shown = {
+        "kind": kind,
+        "is_known": held.is_known,
+        "reported": list(assessed.asset.kinds),
+        "at": listings.stamp(question["at"]),
+        "timeline": [listings.change_row(each) for each in changes[:_TIMELINE_CHANGES]],
+        "change_count": len(changes),
+    }
+    found = sorted(_containing(held.items, question, lambda each: each.item.values()), key=_item_key)
+    listing = Listing(found, _item_key, partial(listings.item_row, held), listings.item_columns([kind]))
+    return Answer(listing, about, shown)
 
 
 async def _find(question: Question) -> Answer:
     if question["name"] is None:
         if question.is_page and not question["range"]:
-            return Answer([], (), shown={"coverage": None})
+            return Answer(rows_by(by(), [], ()), shown={"coverage": None})
         raise InputError("name: is required; * matches any name")
     kind, show = KINDS[question["kind"]], question["show"]
-
-    async def run(versions: Range | None, first_seen: bool = False) -> search.Answer:
-        narrowing = (question[name] for name in ("os", "manager", "seen_within", "retired"))
-        asked = Search(question["name"], versions, kind, *narrowing)
-        return await question.ask(
-            lambda store: search.find(store, question.tenants, asked, first_seen=first_seen)
-        )
-
+    narrowing = [question[name] for name in ("os", "manager", "seen_within", "retired")]
+    asked = Search(question["name"], question["range"], kind, *narrowing)
     first_seen = show == "matches" and question["first_seen"]
-    answer = await run(question["range"], first_seen)
-    columns: Any = listings.HOST_COLUMNS
+
+    def read(inventory: Inventory) -> Answer:
+        answer = search.find(inventory, question.tenants, asked, first_seen=first_seen)
+        coverage = {
+            "found": len(answer.holders),
+            "missing": sum(certain for _, certain in answer.missing()),
+            "incomparable": len(answer.incomparable),
+            "searched": len(answer.searched),
+            "unknown": len(answer.unknown),
+            "managers": answer.managers,
+            "text": listings.coverage(answer),
+        }
+        shown: dict[str, Any] = {"kind": kind, "show": show}
+        if question.is_page:  # The chart also shows the versions outside the range, which is where to go.
+            spread = answer.spread()
+            shown["inside"] = inside = {each[:3]: each.comparable for each in spread}
+            if asked.versions:
+                spread = search.find(inventory, question.tenants, replace(asked, versions=None)).spread()
+            shown["spread"] = sorted(spread, key=lambda each: (True, False, None).index(inside.get(each[:3])))
+        return Answer(_found(answer, show, first_seen), {"coverage": coverage}, shown)
+
+    return await question.ask(read)
+
+
+def _found(answer: search.Answer, show: str, first_seen: bool) -> Listing[Any]:
     if show == "matches":
-        rows = [listings.match_row(match, kind) for match in answer.matches]
-        columns = [*listings.match_columns(kind), *listings.FIRST_SEEN_COLUMNS * first_seen]
-    elif show == "summary":
-        rows, columns = [listings.spread_row(each) for each in answer.spread()], listings.SPREAD_COLUMNS
-    else:
-        rows = listings.missing_rows(answer) if show == "missing" else listings.unknown_rows(answer)
-    coverage = {
-        "found": len({match.host.key for match in answer.matches if match.verdict.comparable}),
-        "missing": sum(certain for _, certain in answer.missing()),
-        "incomparable": sum(not match.verdict.comparable for match in answer.matches),
-        "searched": len(answer.searched),
-        "unknown": len(answer.unknown),
-        "managers": answer.managers,
-        "text": listings.coverage(answer),
-    }
-    shown: dict[str, Any] = {"kind": kind, "show": show}
-    if question.is_page:  # The chart also shows the versions outside the range, which is where to upgrade to.
-        shown["inside"] = {each[:3]: each.comparable for each in answer.spread()}
-        spread = (await run(None) if question["range"] else answer).spread()
-        shown["spread"] = sorted(
-            spread, key=lambda each: (True, False, None).index(shown["inside"].get(each[:3]))
-        )
-    return Answer(rows, columns, {"coverage": coverage}, shown)
+        columns = [*listings.match_columns(answer.question.kind), *listings.FIRST_SEEN_COLUMNS * first_seen]
+        return Listing(answer.matches, attrgetter("key"), partial(listings.match_row, answer), columns)
+    if show == "summary":
+        rows = map(listings.spread_row, answer.spread())
+        return rows_by(by("name", "version", "manager", "status"), rows, listings.SPREAD_COLUMNS)
+    hosts = listings.missing_rows(answer) if show == "missing" else listings.unknown_rows(answer)
+    return rows_by(by("tenant_id", "agent_id"), hosts, listings.HOST_COLUMNS)
 
 
 async def _changes(question: Question) -> Answer:
@@ -141,8 +148,8 @@ async def _changes(question: Question) -> Answer:
     if question["until"] is not None and question["since"] > question["until"]:
         raise InputError("since: is after until")
 
-    def read(inventory: Inventory) -> list[listings.Row]:
-        if agents and not inventory.assets(question.tenants, agents):
+    def read(inventory: Inventory) -> Answer:
+        if agents and not assets(inventory, question.tenants, agents):
             raise InputError("agent: there is no such asset")
         found = history.changes(
             inventory,
@@ -154,36 +161,31 @@ async def _changes(question: Question) -> Answer:
             seen_within=question["seen_within"],
             retired=question["retired"] or bool(agents),
         )
-        return _containing(list(map(listings.change_row, found)), question, "name")
+        found = _containing(found, question, lambda each: [name_of(each.difference.item)])
+        listing = Listing(found, attrgetter("key"), listings.change_row, listings.CHANGE_COLUMNS)
+        return Answer(listing, {"counts": dict(Counter(each.difference.change for each in found))})
 
-    rows = await question.ask(read)
-    return Answer(rows, listings.CHANGE_COLUMNS, {"counts": dict(Counter(row["change"] for row in rows))})
+    return await question.ask(read)
 
 
-def _containing(rows: list[listings.Row], question: Question, *fields: str) -> list[listings.Row]:
+def _containing(found: list[T], question: Question, texts: Callable[[T], Iterable[Any]]) -> list[T]:
     if not (wanted := (question["q"] or "").casefold()):
-        return rows
-    return [row for row in rows if any(wanted in str(row[name] or "").casefold() for name in fields)]
+        return found
+    return [each for each in found if any(wanted in cell(text or "").casefold() for text in texts(each))]
 
 
-def _item_key(row: Row) -> Key:
+def _item_key(held: HeldItem) -> Key:
     """The variants of one id differ in their name or their version."""
-    names = ("tenant_id", "agent_id", "name", "item_id", "version", "manager")
-    return [row.get(name, "") for name in names]
-
-
-def _find_key(row: Row) -> Key:
-    return [*_item_key(row), row["status"] if "hosts" in row else ""]
+    return [held.item.get("name", ""), held.item_id, held.item.get("version", "")]
 
 
 VIEWS = [
-    View("overview", "/", "The figures behind the charts.", _overview, by("figure", "label")),
+    View("overview", "/", "The figures behind the charts.", _overview),
     View(
         "assets",
         "/assets",
         "The machines that have reported, and which to distrust.",
         _assets,
-        by("tenant_id", "agent_id"),
         [
             Parameter("q", "Only assets whose id, host name, address or system holds this text."),
             parameters.flag("flagged", "Only assets whose answers there is a reason to distrust."),
@@ -196,7 +198,6 @@ VIEWS = [
         "/assets/{agent}",
         "What one asset has of one kind, or had.",
         _host,
-        _item_key,
         [
             parameters.kind("Which items.", PACKAGE.name),
             parameters.moment("at", "What it had at that time."),
@@ -209,7 +210,6 @@ VIEWS = [
         "/find",
         "The hosts that have something, or lack it.",
         _find,
-        _find_key,
         [
             Parameter("name", "A package or its source package, in any case. It may hold *. Required."),
             Parameter("range", "Such as >=2.0,<2.17.1, compared in each manager's own order.", Range.parse),
@@ -233,7 +233,6 @@ VIEWS = [
         "/changes",
         "What was added, removed or changed, newest first.",
         _changes,
-        lambda row: [-_instant(row["at"]), row["kind"], *_item_key(row)],
         [
             parameters.moment("since", "From this time.", "7d"),
             parameters.moment("until", "Up to this time."),

@@ -4,6 +4,8 @@ import asyncio
 from collections import Counter
 from contextlib import aclosing
 from dataclasses import asdict
+from itertools import groupby
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from stocktake.errors import InputError, SetupError, UnavailableError
@@ -13,22 +15,11 @@ from stocktake.stores.postgres import reads
 from stocktake.stores.postgres.connection import connect
 from stocktake.stores.postgres.head_pages import heads_after
 from stocktake.streams.feeds import TOPICS, feed_status, feeds_of
-from stocktake.streams.quarantine import Entry, read_entries
-from stocktake.times import parse_time
+from stocktake.streams.quarantine import ENTRY_FIELDS, Entry, read_entries
 from stocktake.web.parameters import Parameter
-from stocktake.web.views import Answer, NotFoundError, Question, View, by
+from stocktake.web.views import NOT_A_CURSOR, Answer, Listing, NotFoundError, Question, View, by, rows_by
 
-_ENTRY_FIELDS = (
-    "topic",
-    "partition",
-    "offset",
-    "received_at",
-    "tenant_id",
-    "agent_id",
-    "reason",
-    "detail",
-    "size",
-)
+_RECEIVED_AT = attrgetter("received_at")
 _STATUS_FIELDS = ("worker", "state", "quarantined")
 _OPERATOR_FIELDS = ("topic", "group", "members", "lag", "overtaken")
 
@@ -36,7 +27,7 @@ _OPERATOR_FIELDS = ("topic", "group", "members", "lag", "overtaken")
 async def _registry(question: Question) -> Answer:
     after = question["after"] or ["", ""]
     if len(after) != 2 or not all(isinstance(part, str) and "\0" not in part for part in after):
-        raise InputError("after: must be the `next` of an earlier answer of this view")
+        raise InputError(f"after: {NOT_A_CURSOR}")
     rows = []
     async with (
         connect(question.settings.postgres) as connection,
@@ -46,7 +37,7 @@ async def _registry(question: Question) -> Answer:
             rows.append(event_row(head))
             if question["limit"] and len(rows) > question["limit"]:
                 break
-    return Answer(rows, EVENT_FIELDS)
+    return Answer(rows_by(by("tenant_id", "asset_id"), rows, EVENT_FIELDS))
 
 
 async def _chain(question: Question) -> Answer:
@@ -60,7 +51,8 @@ async def _chain(question: Question) -> Answer:
     if not rows:
         raise NotFoundError("the registry has no such asset")
     faults = [finding._asdict() for finding in auditor.findings()]
-    return Answer(rows, EVENT_FIELDS, {"faults": faults}, {"head": rows[-1]})
+    listing = rows_by(lambda row: [-row["position"]], rows, EVENT_FIELDS)
+    return Answer(listing, {"faults": faults}, {"head": rows[-1]})
 
 
 async def _visible_entries(question: Question, feed: str) -> list[Entry]:
@@ -72,8 +64,16 @@ async def _visible_entries(question: Question, feed: str) -> list[Entry]:
 async def _quarantine(question: Question) -> Answer:
     feeds = await asyncio.gather(*(_visible_entries(question, feed) for feed in feeds_of(question.settings)))
     entries = [entry for feed in feeds for entry in feed]
-    rows = [entry.as_row() for entry in entries if question["reason"] in (None, entry.reason)]
-    return Answer(rows, _ENTRY_FIELDS, {"reasons": dict(Counter(entry.reason for entry in entries))})
+    # Offsets would tell a tenant how much the others send, so even the cursor goes without them.
+    hidden = {} if question.tenants is None else dict.fromkeys(("partition", "offset"))
+    chosen = (entry for entry in entries if question["reason"] in (None, entry.reason))
+    found = [
+        ((-at, -number), entry)
+        for at, alike in groupby(sorted(chosen, key=_RECEIVED_AT), key=_RECEIVED_AT)
+        for number, entry in enumerate(alike)
+    ]
+    listing = Listing(found[::-1], itemgetter(0), lambda each: each[1].as_row() | hidden, ENTRY_FIELDS)
+    return Answer(listing, {"reasons": dict(Counter(entry.reason for entry in entries))})
 
 
 async def _status(question: Question) -> Answer:
@@ -98,17 +98,16 @@ async def _status(question: Question) -> Answer:
 
     rows = await asyncio.gather(*map(describe, feeds_of(question.settings)))
     columns = _STATUS_FIELDS + (_OPERATOR_FIELDS if question.tenants is None else ())
-    return Answer(rows, columns, shown={"shares": shares})
+    return Answer(rows_by(by("worker"), rows, columns), shown={"shares": shares})
 
 
 VIEWS = [
-    View("registry", "/registry", "The latest event of each chain.", _registry, by("tenant_id", "asset_id")),
+    View("registry", "/registry", "The latest event of each chain.", _registry),
     View(
         "chain",
         "/registry/chain",
         "One asset's chain, newest first, with its hashes recomputed.",
         _chain,
-        lambda row: [-row["position"]],
         [Parameter("asset", "The asset's id. It and `tenant` are required.")],
         {"faults": "What recomputing the hashes and links found. Empty if the chain is intact."},
     ),
@@ -117,15 +116,8 @@ VIEWS = [
         "/quarantine",
         "Refused records and bundles, newest first.",
         _quarantine,
-        lambda row: [-parse_time(row["received_at"]), row["topic"], row["partition"], -row["offset"]],
         [Parameter("reason", "Only this reason.")],
         {"reasons": "How many entries have each reason."},
     ),
-    View(
-        "status",
-        "/status",
-        "The workers. Lag is shown only to a token for all tenants.",
-        _status,
-        by("worker"),
-    ),
+    View("status", "/status", "The workers. Lag is shown only to a token for all tenants.", _status),
 ]

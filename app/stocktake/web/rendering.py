@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from stocktake.inventory.kinds import KINDS, Field
 from stocktake.stores.listings import Row, first_seen_text
-from stocktake.text import cell
+from stocktake.text import cell, counted
 from stocktake.times import format_age, parse_time
 from stocktake.web import charts
 
@@ -86,7 +86,7 @@ _TEMPLATES.filters |= {
     "short_day": lambda day: "{0.day} {0:%b}".format(date.fromisoformat(day)),
     "number": "{:,}".format,
     "words": lambda name: name.replace("_", " "),
-    "counted": lambda count, noun: f"{count:,} {noun}{'' if count == 1 else 's'}",
+    "counted": counted,
 }
 
 

@@ -20,7 +20,7 @@ from stocktake.stores.clickhouse.connection import ClickHouse
 from stocktake.stores.clickhouse.reads import Inventory
 from stocktake.stores.postgres.tokens import Tokens
 from stocktake.web import access, fleet_views, openapi, pipeline_views
-from stocktake.web.answering import SETTINGS, respond
+from stocktake.web.answering import SETTINGS, STORE, respond
 from stocktake.web.rendering import render
 from stocktake.web.views import API, NotFoundError
 
@@ -42,15 +42,11 @@ class _Readiness:
     def __init__(self) -> None:
         self.why_not: str | None = "starting"
 
-    async def watch(self, settings: Settings, tokens: Tokens) -> None:
-        def probe_clickhouse() -> None:
-            with ClickHouse(settings.clickhouse) as store:
-                Inventory(store)
-
+    async def watch(self, store: ClickHouse, tokens: Tokens) -> None:
         while True:
             try:
                 await tokens.by_secret("")
-                await asyncio.to_thread(probe_clickhouse)
+                await asyncio.to_thread(Inventory, store)
                 self.why_not = None
             except (UnavailableError, SetupError) as error:
                 if self.why_not != _outage(error):
@@ -67,12 +63,13 @@ async def serve(settings: Settings, host: str, port: int, tls: ssl.SSLContext | 
     )
     async with Tokens(settings.postgres) as tokens:
         readiness = _Readiness()
-        runner = web.AppRunner(_application(settings, tokens, readiness), access_log=None, shutdown_timeout=5)
+        app = _application(settings, tokens, readiness)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=5)
         await runner.setup()
         try:
             await web.TCPSite(runner, host, port, ssl_context=tls).start()
             log.info("serving", extra={"host": host, "port": runner.addresses[0][1], "tls": bool(tls)})
-            watching = asyncio.create_task(readiness.watch(settings, tokens))
+            watching = asyncio.create_task(readiness.watch(app[STORE], tokens))
             for number in (signal.SIGTERM, signal.SIGINT):
                 asyncio.get_running_loop().add_signal_handler(number, watching.cancel)
             await asyncio.wait([watching])
@@ -107,7 +104,7 @@ def _application(settings: Settings, tokens: Tokens, readiness: _Readiness) -> w
         return web.json_response(description)
 
     app = web.Application(middlewares=[_explain_failures])
-    app[SETTINGS], app[access.TOKENS] = settings, tokens
+    app[SETTINGS], app[STORE], app[access.TOKENS] = settings, ClickHouse(settings.clickhouse), tokens
     app.on_response_prepare.append(_add_headers)
     app.add_routes(
         [

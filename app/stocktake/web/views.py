@@ -3,9 +3,10 @@
 import asyncio
 import base64
 import json
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from stocktake.errors import InputError
 from stocktake.settings import Settings
@@ -19,7 +20,7 @@ Row = Mapping[str, Any]
 Key = list[Any]
 T = TypeVar("T")
 
-_NOT_A_CURSOR = "must be the `next` of an earlier answer of this view"
+NOT_A_CURSOR = "must be the `next` of an earlier answer of this view"
 
 
 class NotFoundError(InputError):
@@ -29,6 +30,7 @@ class NotFoundError(InputError):
 @dataclass(frozen=True)
 class Question:
     settings: Settings
+    store: ClickHouse
     tenants: Tenants  # What the token may read, narrowed by the address.
     is_page: bool
     arguments: Mapping[str, Any]
@@ -40,19 +42,39 @@ class Question:
         return self.tenants is None or tenant_id in self.tenants
 
     async def ask(self, query: Callable[[Inventory], T]) -> T:
-        """Run blocking queries in a thread, on a connection of their own."""
+        """Run blocking queries in a thread."""
+        return await asyncio.to_thread(lambda: query(Inventory(self.store)))
 
-        def run() -> T:
-            with ClickHouse(self.settings.clickhouse) as store:
-                return query(Inventory(store))
 
-        return await asyncio.to_thread(run)
+@dataclass(frozen=True)
+class Listing(Generic[T]):
+    """An answer can be a million rows and a page a hundred, so a row is made only to be sent."""
+
+    found: Sequence[T]  # In the order of `key`.
+    key: Callable[[T], Sequence[Any]]  # Unique, and the same after a trip through JSON.
+    row: Callable[[T], Row]
+    columns: Sequence[str]
+
+    def page(self, after: Key | None, limit: int) -> tuple[list[Row], str | None]:
+        """Go on from a key, not from a count, so rows that come or go meanwhile shift nothing."""
+        try:
+            start = bisect_right(self.found, after, key=lambda each: list(self.key(each))) if after else 0
+        except TypeError:
+            raise InputError(f"after: {NOT_A_CURSOR}") from None
+        rows = list(map(self.row, shown := self.found[start : start + limit]))
+        if start + limit >= len(self.found):
+            return rows, None
+        cursor = base64.urlsafe_b64encode(json.dumps(self.key(shown[-1]), ensure_ascii=False).encode())
+        return rows, cursor.decode().rstrip("=")
+
+
+def rows_by(key: Callable[[Row], Key], rows: Iterable[Row], columns: Sequence[str]) -> Listing[Row]:
+    return Listing(sorted(rows, key=key), key, lambda row: row, columns)
 
 
 @dataclass(frozen=True)
 class Answer:
-    rows: Sequence[Row]
-    columns: Sequence[str]
+    listing: Listing[Any]
     about: Mapping[str, Any] = field(default_factory=dict)  # For the page and the JSON.
     shown: Mapping[str, Any] = field(default_factory=dict)  # For the page alone.
 
@@ -63,7 +85,6 @@ class View:
     path: str
     summary: str
     answer: Callable[[Question], Awaitable[Answer]]
-    key: Callable[[Row], Key]  # Unique to a row, and the order of the rows.
     filters: Sequence[Parameter] = ()
     about: Mapping[str, str] = field(default_factory=dict)  # What each part of `Answer.about` means.
 
@@ -79,19 +100,6 @@ class View:
     def parameters(self) -> list[Parameter]:
         return [*self.filters, TENANT, _LIMIT, _AFTER, _FORMAT]
 
-    def page(self, rows: Sequence[Row], after: Key | None, limit: int) -> tuple[list[Row], str | None]:
-        """Go on from a key, not from a count, so rows that come or go meanwhile shift nothing."""
-        try:
-            rest = sorted((row for row in rows if after is None or self.key(row) > after), key=self.key)
-        except TypeError:
-            if after is None:
-                raise
-            raise InputError(f"after: {_NOT_A_CURSOR}") from None
-        if len(rest) <= limit:
-            return rest, None
-        cursor = base64.urlsafe_b64encode(json.dumps(self.key(rest[limit - 1]), ensure_ascii=False).encode())
-        return rest[:limit], cursor.decode().rstrip("=")
-
 
 def by(*names: str) -> Callable[[Row], Key]:
     return lambda row: [row[name] for name in names]
@@ -103,7 +111,7 @@ def _read_cursor(text: str) -> Key:
     except (ValueError, RecursionError):
         key = None
     if not isinstance(key, list):
-        raise ValueError(_NOT_A_CURSOR)
+        raise ValueError(NOT_A_CURSOR)
     return key
 
 

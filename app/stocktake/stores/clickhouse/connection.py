@@ -1,8 +1,9 @@
-"""One connection to ClickHouse, whose errors are told apart as outages, set-up faults and bugs."""
+"""Connections to ClickHouse, whose errors are told apart as outages, set-up faults and bugs."""
 
+import copy
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
@@ -18,6 +19,7 @@ from stocktake.urls import TLS_OPTIONS, ServerUrl, parse_url, tls_context
 
 # Pass only text, integers and tuples or lists of them: the driver writes anything else unescaped.
 Parameters = Mapping[str, Any]
+External = dict[str, Any]  # A table that is sent along with a query.
 
 _CODES = errors.ErrorCodes
 _OUTAGES = {
@@ -58,6 +60,7 @@ _SETTINGS = {
     "distributed_product_mode": "global",
     "prefer_global_in_and_join": 1,
     "parallel_distributed_insert_select": 0,
+    "output_format_json_named_tuples_as_objects": 0,
 }
 _END_OF_DATA = ColumnOrientedBlock()
 
@@ -65,31 +68,31 @@ logging.getLogger("clickhouse_driver").addHandler(logging.NullHandler())
 
 
 class ClickHouse:
-    """Blocking, and for one thread at a time. It connects when first used, and again after an outage."""
+    """Blocking, and threads may share it. It connects as often as it must, and again after an outage."""
 
     def __init__(self, url: str, *, enter_database: bool = True) -> None:
         self._url = parse_url(url, "ClickHouse")
-        host, options = _driver_arguments(self._url)
+        self._host, options = _driver_arguments(self._url)
         self.database: str = options.pop("database", "default")
         if not _DATABASE_NAME.fullmatch(self.database):
             raise SettingsError("ClickHouse's database name may hold only letters, digits and '_'")
         options["settings"] = _SETTINGS | options.get("settings", {})
-        options = {"connect_timeout": 5, "send_receive_timeout": 120} | options
-        self._client = Client(host, database=self.database if enter_database else "", **options)
-        if context := tls_context(self._url, "ClickHouse", "clickhouses"):
-            # The driver's own would trust certifi's authorities rather than the system's.
-            self._client.connection._create_ssl_context = lambda _: context
+        options["database"] = self.database if enter_database else ""
+        self._options = {"connect_timeout": 5, "send_receive_timeout": 120} | options
+        self._tls = tls_context(self._url, "ClickHouse", "clickhouses")
+        self._idle: list[Client] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._client.disconnect()
+        for client in self._idle:
+            client.disconnect()
 
     def query(self, sql: str, parameters: Parameters | None = None, **options: Any) -> list[tuple[Any, ...]]:
         """Run a statement. `options` are the driver's, such as `external_tables`."""
-        with _translated_errors():
-            rows: list[tuple[Any, ...]] = self._client.execute(sql, parameters, **options)
+        with self._client() as client:
+            rows: list[tuple[Any, ...]] = client.execute(sql, parameters, **options)
         return rows
 
     def define(self, sql: str, parameters: Parameters | None = None) -> None:
@@ -114,17 +117,12 @@ class ClickHouse:
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         return ClickHouse(replace(self._url, hosts=[address]).spelled())
 
-    def stream(self, sql: str, parameters: Parameters | None = None) -> Iterator[tuple[Any, ...]]:
-        with _translated_errors():
-            yield from self._client.execute_iter(sql, parameters)
-
     def insert(self, table: str, columns: Mapping[str, Any]) -> None:
         """Insert Arrow arrays as one block, without making a Python object of each value."""
         from stocktake.stores.clickhouse.native import encode_block  # Readers need not load Arrow.
 
         statement = f"INSERT INTO {table} ({', '.join(f'`{name}`' for name in columns)}) VALUES"
-        client = self._client
-        with _translated_errors(), client.disconnect_on_error(statement, None):
+        with self._client() as client, client.disconnect_on_error(statement, None):
             connection = client.connection
             connection.send_query(statement)
             connection.send_external_tables(None)
@@ -139,6 +137,28 @@ class ClickHouse:
             connection.send_data(_END_OF_DATA)
             client.receive_profile_events()
             client.receive_end_of_insert_query()
+
+    @contextmanager
+    def _client(self) -> Iterator[Client]:
+        try:
+            client = self._idle.pop()
+        except IndexError:
+            client = Client(self._host, **copy.deepcopy(self._options))
+            if self._tls:  # The driver's own would trust certifi's authorities rather than the system's.
+                client.connection._create_ssl_context = lambda _: self._tls
+        try:
+            with _translated_errors():
+                yield client
+        finally:
+            self._idle.append(client)
+
+
+def external(name: str, rows: Iterable[Sequence[Any]], **types: str) -> External:
+    return {"name": name, "structure": list(types.items()), "data": list(rows)}
+
+
+def numbers(name: str, values: Iterable[int]) -> External:
+    return external(name, zip(values), value="UInt64")
 
 
 def _driver_arguments(url: ServerUrl) -> tuple[str, dict[str, Any]]:

@@ -1,16 +1,16 @@
 """When hosts first reported each item, within retention."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from stocktake.inventory.changes import Entry
-from stocktake.inventory.kinds import Kind
+from stocktake.inventory.kinds import Item, Kind
 from stocktake.inventory.question import VERSION_FIELDS
-from stocktake.inventory.record import RETIRE_COLLECTOR
-from stocktake.stores.clickhouse import holdings
-from stocktake.stores.clickhouse.holdings import AssetKey, Host
-from stocktake.stores.clickhouse.reads import Inventory
+from stocktake.stores.clickhouse import catalog
+from stocktake.stores.clickhouse.connection import numbers
+from stocktake.stores.clickhouse.hosts import scope_of
+from stocktake.stores.clickhouse.reads import AssetKey, Inventory, horizon
 
 
 class Sighting(NamedTuple):
@@ -26,50 +26,44 @@ class FirstSeen(NamedTuple):
 @dataclass(frozen=True)
 class Sightings:
     kind: Kind
-    baselines: dict[AssetKey, int]
-    earliest: dict[tuple[AssetKey, str, str | None], int]  # By asset, item id, and version or None.
+    baselines: dict[AssetKey, int | None]
+    earliest: dict[tuple[AssetKey, str], list[tuple[int, Item]]]  # Each form that an item id has had.
 
-    def of(self, asset: AssetKey, entry: Entry) -> FirstSeen | None:
-        baseline = self.baselines.get(asset)
-        times = [
-            self.earliest.get((asset, entry.item_id, each)) for each in (None, _version(self.kind, entry))
-        ]
-        found = [Sighting(at, baseline is None or at <= baseline) for at in times if at is not None]
-        return FirstSeen(*found) if len(found) == len(times) else None
+    def of(self, asset: AssetKey, item_id: str, item: Item) -> FirstSeen | None:
+        field, forms = VERSION_FIELDS.get(self.kind.name, ""), self.earliest.get((asset, item_id), ())
+        if not (in_this_version := [at for at, form in forms if form.get(field) == item.get(field)]):
+            return None
+        baseline, times = self.baselines[asset], (min(at for at, _ in forms), min(in_this_version))
+        return FirstSeen(*(Sighting(at, baseline is None or at <= baseline) for at in times))
 
 
 def sightings(
-    inventory: Inventory, kind: Kind, assets: Sequence[Host], only: Mapping[int, Entry] | None = None
+    inventory: Inventory, kind: Kind, assets: Collection[AssetKey], only: Mapping[int, Entry] | None = None
 ) -> Sightings:
     """`only` must hold every entry of each id that it names."""
-    where, parameters = holdings.scope_of(assets)
-    parameters |= {"kind": kind.name, "horizon": holdings.horizon(kind), "retire": RETIRE_COLLECTOR}
+    where, parameters = scope_of(assets)
     where += " AND kind = %(kind)s"
-    records = f"""FROM asset_inventory_records${{g}}
-        WHERE {where} AND toUnixTimestamp64Nano(collected_at) >= %(horizon)s"""
-    first = "toUnixTimestamp64Nano(min(collected_at))"
-    baselines = inventory.query(
-        f"""SELECT tenant_id, agent_id, {first} {records} AND mode = 'snapshot' AND collector != %(retire)s
-        GROUP BY tenant_id, agent_id""",
-        parameters,
-    )
     entries = "entries" if only is None else "arrayFilter(each -> each IN wanted, entries)"
-    rows = inventory.query(
-        f"""SELECT tenant_id, agent_id, arrayJoin(held) AS entry, min(at) FROM (
-            SELECT tenant_id, agent_id, digest, {entries} AS held FROM holdings${{g}}
-            WHERE {where} AND {"1" if only is None else holdings.in_buckets(kind, only)}
-        ) AS holdings JOIN (SELECT digest, {first} AS at {records} GROUP BY digest) AS firsts USING digest
-        GROUP BY tenant_id, agent_id, entry ORDER BY min(at) DESC""",
-        parameters,
-        external_tables=[holdings.numbers("wanted", only or ())],
+    # Records come first, as the worker writes them last.
+    rows = inventory.read_json(
+        tuple[str, str, int | None, list[int], list[int]],
+        f"""WITH minMappedArrays(held, arrayWithConstant(length(held), at)) AS firsts
+        SELECT toJSONString((tenant_id, agent_id, min(scanned_at), firsts.1, firsts.2)) FROM (
+            SELECT tenant_id, agent_id, digest, min(toUnixTimestamp64Nano(collected_at) AS time) AS at,
+                minIfOrNull(time, mode = 'snapshot' AND collector != %(retire)s) AS scanned_at
+            FROM asset_inventory_records${{g}} WHERE {where} AND time >= %(horizon)s
+            GROUP BY tenant_id, agent_id, digest
+        ) AS records LEFT JOIN (
+            SELECT digest, groupUniqArrayArray({entries}) AS held FROM holdings${{g}}
+            WHERE {where} AND {"1" if only is None else catalog.in_buckets(kind, only)} GROUP BY digest
+        ) AS holdings USING digest GROUP BY tenant_id, agent_id""",
+        parameters | {"kind": kind.name, "horizon": horizon(kind)},
+        numbers("wanted", only or ()),
     )
-    known = only or holdings.entries_numbered(inventory, kind, {row[2] for row in rows})
-    earliest: dict[tuple[AssetKey, str, str | None], int] = {}
-    for tenant_id, agent_id, number, at in rows:  # The earliest comes last, and stays.
-        asset, entry = (tenant_id, agent_id), known[number]
-        earliest[asset, entry.item_id, None] = earliest[asset, entry.item_id, _version(kind, entry)] = at
-    return Sightings(kind, {(tenant_id, agent_id): at for tenant_id, agent_id, at in baselines}, earliest)
-
-
-def _version(kind: Kind, entry: Entry) -> str | None:
-    return entry.item.get(VERSION_FIELDS.get(kind.name, ""))
+    known = only or catalog.entries_numbered(inventory, kind, (number for row in rows for number in row[3]))
+    found = Sightings(kind, {}, {})
+    for tenant_id, agent_id, baseline, held, times in rows:
+        found.baselines[asset := (tenant_id, agent_id)] = baseline
+        for number, at in zip(held, times, strict=True):
+            found.earliest.setdefault((asset, known[number].item_id), []).append((at, known[number].item))
+    return found

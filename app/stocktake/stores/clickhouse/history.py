@@ -1,27 +1,28 @@
 """What changed, worked out from the records each time, so that their order and repetition cannot matter."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from stocktake.errors import InputError
-from stocktake.inventory.changes import Difference, Report, State, name_of, replay, scans_of, state_of
+from stocktake.inventory.changes import Difference, State, Step, name_of, replay, state_of
 from stocktake.inventory.kinds import KINDS, PACKAGE, Kind
-from stocktake.inventory.record import RETIRE_COLLECTOR
-from stocktake.stores.clickhouse import holdings
-from stocktake.stores.clickhouse.holdings import Host
-from stocktake.stores.clickhouse.reads import Inventory, Tenants, scope
-from stocktake.stores.clickhouse.search import heard_from
+from stocktake.stores.clickhouse import catalog
+from stocktake.stores.clickhouse.connection import external
+from stocktake.stores.clickhouse.hosts import Host, hosts, scope_of
+from stocktake.stores.clickhouse.reads import Inventory, Tenants, horizon, scope, together
 
 KINDS_WITH_HISTORY = [kind for kind in KINDS.values() if kind.has_history]
-_DIGESTS_PER_QUERY = 1000  # The server holds their entries all at once.
+_STEPS_PER_QUERY = 10_000  # At worst, the server holds all their entries at once.
+_STEPS_WORTH_TWO_PASSES = 200
 
 
-class Change(NamedTuple):
+class Change(Struct, gc=False):
     host: Host
     kind: Kind
-    at: int  # Of the scan that showed it.
-    previous_at: int  # Of the scan before. It happened between the two.
+    step: Step  # It happened between this scan and the one before.
     difference: Difference
 
     @property
@@ -29,12 +30,13 @@ class Change(NamedTuple):
         """Unique, and rising along a listing."""
         item, kind = self.difference.item, self.kind
         variant = item.get(kind.variant or "", "")
-        return -self.at, *self.host.key, kind.number, name_of(item), self.difference.item_id, variant
+        return -self.step.at, *self.host.key, kind.number, name_of(item), self.difference.item_id, variant
 
 
-class _Timeline(NamedTuple):
+class Timeline(NamedTuple):
     host: Host
-    scans: list[list[Report]]
+    kind: Kind
+    steps: tuple[Step, ...]  # From its last full scan before the time asked about.
 
 
 def with_history(kind: Kind | None) -> list[Kind]:
@@ -58,113 +60,120 @@ def changes(
     retired: bool = False,
 ) -> list[Change]:
     """What the scans from `since` to `until`, both included, showed to have changed. Newest first."""
-    kinds = with_history(kind)
-    assets = {
-        host.key: host
-        for host in holdings.hosts(inventory, PACKAGE, tenants, agents)
-        if retired or not host.retired
-    }
-    if seen_within is not None:
-        assets = {key: assets[key] for key in assets.keys() & heard_from(inventory, tenants, seen_within)}
-    timelines = defaultdict(list)
-    for tenant_id, agent_id, name, reports in _reports(inventory, tenants, agents, kinds, since, until):
-        if host := assets.get((tenant_id, agent_id)):
-            timelines[KINDS[name]].append(_Timeline(host, scans_of(map(Report._make, reports))))
-    found = []
-    for each, of_kind in timelines.items():
-        for batch in _batches(of_kind):
-            contents = _unsettled_contents(inventory, each, batch)
-            found += [
-                Change(host, each, at, previous_at, difference)
-                for host, scans in batch
-                for previous_at, at, difference in replay(each, scans, contents)
-                if at >= since
-            ]
+    read = timelines(inventory, tenants, since, until, agents, kind, seen_within, retired)
+    found = [
+        Change(timeline.host, timeline.kind, step, difference)
+        for timeline, step, differences in replayed(inventory, read, since)
+        for difference in differences
+    ]
     return sorted(found, key=lambda change: change.key)
 
 
-def _reports(
+def timelines(
     inventory: Inventory,
     tenants: Tenants,
-    agents: Sequence[str] | None,
-    kinds: Sequence[Kind],
     since: int,
-    until: int | None,
-) -> list[tuple[str, str, str, list[tuple[int, int, bool, bool]]]]:
-    """Each asset's records of a kind from its last snapshot before `since`, unless they are all alike."""
+    until: int | None = None,
+    agents: Sequence[str] | None = None,
+    kind: Kind | None = None,
+    seen_within: int | None = None,
+    retired: bool = False,
+) -> list[Timeline]:
+    """Those of assets and kinds whose records since then are not all alike."""
     where, parameters = scope(tenants, agents)
-    records = f"""SELECT tenant_id, agent_id, kind, toUnixTimestamp64Nano(collected_at) AS at, position,
-            digest, mode = 'snapshot' AS is_snapshot, collector = %(retire)s AS retires
-        FROM asset_inventory_records${{g}} WHERE {where} AND kind IN %(kinds)s AND at >= %(horizon)s
-            {"" if until is None else "AND at <= %(until)s"}"""
-    return inventory.query(
-        f"""WITH records AS ({records})
-        SELECT tenant_id, agent_id, toString(kind), arrayMap(
-            each -> (each.1, each.3, each.4, each.5),
-            arraySort(groupArray((at, position, digest, is_snapshot, retires)))
-        ) FROM records JOIN (
+    parameters |= {"kinds": [each.name for each in with_history(kind)]}
+    parameters |= {"horizon": horizon(), "since": since, "until": until or 0}
+    statement = f"""WITH records AS (
+            SELECT tenant_id, agent_id, kind, toUnixTimestamp64Nano(collected_at) AS at, position, digest,
+                mode = 'snapshot' AS is_snapshot, collector = %(retire)s AS retires
+            FROM asset_inventory_records${{g}} WHERE {where} AND kind IN %(kinds)s AND at >= %(horizon)s
+                {"" if until is None else "AND at <= %(until)s"}
+        ),
+        arraySort(groupArray((at, position, digest, is_snapshot, retires))) AS sorted,
+        arraySplit((each, earlier) -> each.1 != earlier, sorted, arrayShiftRight(sorted.1, 1)) AS scans,
+        arrayMap(scan -> scan[1].1, scans) AS times,
+        arrayMap(scan -> arrayZip(scan.3, scan.4, scan.5), scans) AS parts
+        SELECT toJSONString((tenant_id, agent_id, kind, arrayFilter(
+            (step, earlier) -> step.3 != earlier,
+            arrayZip(times, arrayShiftRight(times, 1), parts), arrayShiftRight(parts, 1)
+        ))) FROM records JOIN (
             SELECT tenant_id, agent_id, kind, maxIf(at, is_snapshot AND at < %(since)s) AS base FROM records
             GROUP BY tenant_id, agent_id, kind HAVING max(at) >= %(since)s AND min(digest) != max(digest)
         ) AS bases USING (tenant_id, agent_id, kind)
         WHERE at >= base GROUP BY tenant_id, agent_id, kind
-        HAVING min(digest) != max(digest) AND max(is_snapshot) ORDER BY tenant_id, agent_id""",
-        parameters
-        | {"kinds": [kind.name for kind in kinds], "retire": RETIRE_COLLECTOR}
-        | {"horizon": holdings.horizon(), "since": since, "until": until or 0},
+        HAVING min(digest) != max(digest) AND max(is_snapshot) ORDER BY kind, tenant_id, agent_id"""
+    assets, rows = together(
+        partial(hosts, inventory, PACKAGE, tenants, agents, seen_within=seen_within, retired=retired),
+        partial(inventory.read_json, tuple[str, str, str, tuple[Step, ...]], statement, parameters),
     )
+    by_key = {host.key: host for host in assets}
+    return [Timeline(host, KINDS[row[2]], row[3]) for row in rows if (host := by_key.get(row[:2]))]
 
 
-def _batches(timelines: Sequence[_Timeline]) -> Iterator[list[_Timeline]]:
-    batch, size = [], 0
-    for timeline in timelines:
-        batch.append(timeline)
-        size += len({part.digest for scan in timeline.scans for part in scan})
-        if size >= _DIGESTS_PER_QUERY:
+def replayed(
+    inventory: Inventory, wanted: Iterable[Timeline], since: int
+) -> Iterator[tuple[Timeline, Step, list[Difference]]]:
+    for batch in _batches(wanted):
+        contents = _unsettled_contents(inventory, batch)
+        for timeline in batch:
+            for step, differences in replay(timeline.kind, timeline.steps, contents):
+                if step.at >= since:
+                    yield timeline, step, differences
+
+
+def _batches(wanted: Iterable[Timeline]) -> Iterator[list[Timeline]]:
+    """Each is of one kind."""
+    batch: list[Timeline] = []
+    size = 0
+    for timeline in wanted:
+        if batch and (size >= _STEPS_PER_QUERY or timeline.kind is not batch[0].kind):
             yield batch
             batch, size = [], 0
+        batch.append(timeline)
+        size += len(timeline.steps)
     if batch:
         yield batch
 
 
-def _unsettled_contents(inventory: Inventory, kind: Kind, timelines: Sequence[_Timeline]) -> dict[int, State]:
+def _unsettled_contents(inventory: Inventory, batch: Sequence[Timeline]) -> dict[int, State]:
     """What each digest holds, less the entries that the host had throughout, which are nearly all.
 
     An entry was there throughout if one snapshot of each full scan has it, and no other record touches
     its bucket.
     """
-    uses = []
-    for place, (_, scans) in enumerate(timelines):
-        snapshots, others = set(), set()
-        for scan in scans:
-            parts = {part.digest for part in scan if not part.is_retirement}
-            snapshot = {part.digest for part in scan if part.is_snapshot} & parts
-            chosen = {min(snapshot)} if snapshot else set()
-            snapshots |= chosen
-            others |= parts - chosen
+    kind, uses = batch[0].kind, []
+    for place, timeline in enumerate(batch):
+        snapshots, others = set[int](), set[int]()
+        for step in timeline.steps:
+            parts = [part for part in step.parts if not part.is_retirement]
+            chosen = [part.digest for part in parts if part.is_snapshot][:1]
+            snapshots.update(chosen)
+            others.update(part.digest for part in parts if part.digest not in chosen)
         uses += [(digest, place, len(snapshots), digest in others) for digest in snapshots | others]
-    where, parameters = holdings.scope_of([timeline.host for timeline in timelines])
-    rows = inventory.query(
-        f"""SELECT digests, arrayMap(each -> arrayExcept(each, settled), lists) FROM (
+    where, parameters = scope_of([timeline.host.key for timeline in batch])
+
+    def buckets(column: str) -> str:
+        return f"""(SELECT digest, bucket, {column} FROM holdings${{g}}
+            PREWHERE digest IN (SELECT digest FROM uses) WHERE {where} AND kind = %(kind)s
+        ) AS held JOIN uses USING digest"""
+
+    key, everywhere = "place * 256 + bucket", "NOT max(is_other) AND uniqExact(digest) = any(snapshots)"
+    # Entries are hashes, so their sum tells buckets apart. Gathering only those that differ halves the time.
+    differing = f"""{key} IN (SELECT {key} AS key FROM {buckets("arraySum(entries) AS total")}
+        GROUP BY key HAVING NOT ({everywhere}) OR min(total) != max(total))"""
+    rows = inventory.read_json(
+        tuple[int, list[int]],
+        f"""SELECT toJSONString((digest, groupUniqArrayArray(unsettled))) FROM (
             SELECT digests, lists, if(everywhere, arrayReduce('groupArrayIntersect', lists), []) AS settled
             FROM (
-                SELECT groupArray(digest) AS digests, groupArray(entries) AS lists,
-                    NOT max(is_other) AND uniqExact(digest) = any(snapshots) AS everywhere
-                FROM (
-                    SELECT digest, bucket, entries FROM holdings${{g}}
-                    PREWHERE digest IN (SELECT digest FROM uses) WHERE {where} AND kind = %(kind)s
-                ) AS held JOIN uses USING digest GROUP BY place, bucket
-            ) WHERE NOT everywhere OR length(arrayCompact(lists)) > 1
-        )""",
-        parameters | {"kind": kind.name},
-        external_tables=[
-            holdings.external(
-                "uses", uses, digest="UInt64", place="UInt32", snapshots="UInt32", is_other="UInt8"
+                SELECT groupArray(digest) AS digests, groupArray(entries) AS lists, {everywhere} AS everywhere
+                FROM {buckets("entries")} WHERE {differing if len(uses) > _STEPS_WORTH_TWO_PASSES else "1"}
+                GROUP BY {key}
             )
-        ],
+        ) ARRAY JOIN digests AS digest, arrayMap(each -> arrayExcept(each, settled), lists) AS unsettled
+        GROUP BY digest""",
+        parameters | {"kind": kind.name},
+        external("uses", uses, digest="UInt64", place="UInt32", snapshots="UInt32", is_other="UInt8"),
     )
-    held: defaultdict[int, set[int]] = defaultdict(set)
-    for digests, lists in rows:
-        for digest, entries in zip(digests, lists, strict=True):
-            held[digest].update(entries)
-    known = holdings.entries_numbered(inventory, kind, set().union(*held.values()))
-    return {digest: state_of(known[number] for number in entries) for digest, entries in held.items()}
+    known = catalog.entries_numbered(inventory, kind, set().union(*(entries for _, entries in rows)))
+    return {digest: state_of(map(known.__getitem__, entries)) for digest, entries in rows}

@@ -1,65 +1,79 @@
-"""What assets have now."""
+"""What every read of the inventory goes through."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
 
-from stocktake.errors import InputError
-from stocktake.inventory.kinds import KINDS, Item, Kind
+import msgspec
+
+from stocktake.inventory.changes import Entry
+from stocktake.inventory.kinds import PACKAGE, Kind
 from stocktake.inventory.record import RETIRE_COLLECTOR
-from stocktake.stores.clickhouse.connection import ClickHouse
+from stocktake.stores.clickhouse.connection import ClickHouse, External, Parameters
 from stocktake.stores.clickhouse.schema import READ, Generation, generation
 from stocktake.stores.clickhouse.shards import POSITION_COPIES
-from stocktake.times import format_time
 
-# Only these tenants, or all if None.
-Tenants = Sequence[str] | None
+T = TypeVar("T")
+U = TypeVar("U")
 
+Tenants = Sequence[str] | None  # Only these tenants, or all if None.
+AssetKey = tuple[str, str]  # Tenant and agent.
 
-@dataclass(frozen=True)
-class KindState:
-    """What is known of one kind on one asset."""
-
-    scanned_at: int | None  # None if only deltas came: it was never fully scanned.
-    last_seen: int  # The time of its newest record.
-    expired: bool  # Its scan is past retention, so what it has is unknown.
-    retired: bool = False  # Nothing of the kind has come since a retirement, which is no scan.
+# Orders records as `recency` orders scans and items. Taking the greatest tuple is ten times slower.
+RANK = "bitShiftLeft(toInt128(toUnixTimestamp64Nano(collected_at)), 64) + position"
 
 
-@dataclass
-class Asset:
-    tenant_id: str
-    agent_id: str
-    hostname: str = ""
-    ip: str = ""
-    os: str = ""
-    architecture: str = ""
-    collector: str = ""  # Of its newest record.
-    last_seen: int = 0  # By its own clock.
-    received_at: int = 0  # By the broker's.
-    kinds: dict[str, KindState] = field(default_factory=dict)
+class Inventory:
+    """Reads one generation throughout, so make one for each request. Threads may share it."""
 
-    @property
-    def retired(self) -> bool:
-        return self.collector == RETIRE_COLLECTOR
+    def __init__(self, store: ClickHouse) -> None:
+        self.store = store
+        self.generation = generation(store, READ)
+        self.entries: defaultdict[Kind, dict[int, Entry]] = defaultdict(dict)  # Those read so far.
+
+    def query(
+        self, sql: str, parameters: Parameters, *tables: External, columnar: bool = False
+    ) -> list[tuple[Any, ...]]:
+        """Any statement may use `%(retire)s`, the collector that marks a retirement."""
+        return self.store.query(
+            self.generation.sql(sql),
+            {"retire": RETIRE_COLLECTOR, **parameters},
+            external_tables=list(tables),
+            columnar=columnar,
+        )
+
+    def read(self, make: Callable[..., T], sql: str, parameters: Parameters, *tables: External) -> list[T]:
+        """Call `make` with each row's values."""
+        columns = self.query(sql, parameters, *tables, columnar=True)
+        return list(map(make, *columns)) if columns else []
+
+    def read_json(self, of: Any, sql: str, parameters: Parameters, *tables: External) -> list[Any]:
+        """Decode a column of JSON. The driver takes ten times as long to read nested values itself."""
+        return self.read(_decoder(of), sql, parameters, *tables)
 
 
-@dataclass(frozen=True)
-class HeldItem:
-    agent_id: str
-    item_id: str
-    item: Item  # Every field of the kind; an absent time is None.
-    last_seen: int
-    is_current: bool
+@cache
+def _decoder(of: Any) -> Callable[[str], Any]:
+    return msgspec.json.Decoder(of, strict=False).decode  # ClickHouse writes 1 for true.
 
 
-def positions(store: ClickHouse, source: Generation) -> dict[int, int]:
-    """For each partition, the offset up to which the generation holds it."""
-    statement = """SELECT partition, min(reached) FROM (
-        SELECT partition, copy, max(next_offset) AS reached FROM progress${g} GROUP BY partition, copy
-    ) GROUP BY partition HAVING count() = %(copies)s"""
-    return dict(store.query(source.sql(statement), {"copies": POSITION_COPIES}))
+def together(*reads: Callable[[], Any]) -> list[Any]:
+    """Run reads at once. Even the smallest query takes milliseconds to plan, and on one core."""
+    with ThreadPoolExecutor(len(reads) or 1) as pool:
+        return list(pool.map(lambda read: read(), reads))
+
+
+def read_ahead(read: Callable[[U], T], parts: Iterable[U]) -> Iterator[tuple[U, T]]:
+    """Yield each part with what `read` makes of it, while the server works on the next."""
+    with ThreadPoolExecutor(1) as pool:
+        started = ((part, pool.submit(read, part)) for part in parts)
+        current = next(started, None)
+        while current:
+            (part, reading), current = current, next(started, None)
+            yield part, reading.result()
 
 
 def scope(tenants: Tenants, agents: Sequence[str] | None = None) -> tuple[str, dict[str, Any]]:
@@ -69,107 +83,14 @@ def scope(tenants: Tenants, agents: Sequence[str] | None = None) -> tuple[str, d
     return " AND ".join(f"{name} IN %({name})s" for name in parameters) or "1", parameters
 
 
-class Inventory:
-    """Reads one generation throughout, so make one for each request."""
+def horizon(kind: Kind = PACKAGE) -> int:
+    """Nothing older counts, whether or not the TTL has removed it yet."""
+    return time.time_ns() - kind.retention
 
-    def __init__(self, store: ClickHouse) -> None:
-        self.store = store
-        self.generation = generation(store, READ)
 
-    def query(self, sql: str, parameters: dict[str, Any], **options: Any) -> list[tuple[Any, ...]]:
-        return self.store.query(self.generation.sql(sql), parameters, **options)
-
-    def assets(self, tenants: Tenants = None, agents: Sequence[str] | None = None) -> list[Asset]:
-        """Every asset that ever reported, retired ones too, by tenant and agent."""
-        where, parameters = scope(tenants, agents)
-        # Scans are read as well because they outlive the records.
-        rows = self.query(
-            f"""SELECT tenant_id, agent_id,
-                argMaxIf(host, newest, host != ('', '', '', '')), argMax(collector, newest), max(received),
-                groupArray((kind, line, newest.1, by_retirement))
-            FROM (
-                SELECT tenant_id, agent_id, toString(kind) AS kind, max(rank) AS newest,
-                    if(argMaxIf(who, rank, scan IS NOT NULL) = %(retire)s, NULL, max(scan)) AS line,
-                    argMax(who, rank) = %(retire)s AS by_retirement,
-                    argMaxIf(sender, rank, sender != ('', '', '', '')) AS host,
-                    argMax(who, rank) AS collector, toUnixTimestamp64Nano(max(received_at)) AS received
-                FROM (
-                    SELECT tenant_id, agent_id, kind, toNullable(toUnixTimestamp64Nano(scanned_at)) AS scan,
-                        (toUnixTimestamp64Nano(scanned_at), position, 0) AS rank, received_at,
-                        collector AS who, (toString(hostname), '', '', '') AS sender
-                    FROM asset_inventory_scans${{g}} WHERE {where}
-                    UNION ALL
-                    SELECT tenant_id, agent_id, kind, NULL,
-                        (toUnixTimestamp64Nano(collected_at), position, 1), received_at, collector,
-                        (toString(hostname), toString(ip), toString(os), toString(architecture))
-                    FROM asset_inventory_records${{g}} WHERE {where}
-                ) GROUP BY tenant_id, agent_id, kind
-            ) GROUP BY tenant_id, agent_id ORDER BY tenant_id, agent_id""",
-            parameters | {"retire": RETIRE_COLLECTOR},
-        )
-        cutoffs = {name: time.time_ns() - kind.retention for name, kind in KINDS.items()}
-        assets = []
-        for tenant_id, agent_id, (hostname, ip, os, architecture), collector, received_at, states in rows:
-            found = {
-                name: KindState(
-                    line, last_seen, (last_seen if line is None else line) < cutoffs[name], bool(retired)
-                )
-                for name, line, last_seen, retired in states
-            }
-            kinds = {name: found[name] for name in KINDS if name in found}
-            last_seen = max(state.last_seen for state in kinds.values())
-            assets.append(
-                Asset(
-                    tenant_id,
-                    agent_id,
-                    hostname,
-                    ip,
-                    os,
-                    architecture,
-                    collector,
-                    last_seen,
-                    received_at,
-                    kinds,
-                )
-            )
-        return assets
-
-    def asset(self, agent_id: str, tenants: Tenants = None) -> Asset:
-        """The one asset with this id, or `InputError`."""
-        found = self.assets(tenants, [agent_id])
-        if not found:
-            raise InputError(f"no asset has the id {agent_id}; `stocktake assets` lists them")
-        if len(found) > 1:
-            owners = ", ".join(asset.tenant_id for asset in found)
-            raise InputError(f"{agent_id} is in several tenants ({owners}); choose one with --tenant")
-        return found[0]
-
-    def items(
-        self,
-        tenant_id: str,
-        agents: Sequence[str],
-        kind: Kind,
-        *,
-        gone: bool = False,
-        only: tuple[str, Mapping[str, str]] = ("1", {}),
-    ) -> Iterator[HeldItem]:
-        """The current items of some agents of one tenant, and with `gone` also those that they once had.
-
-        `only` is a further condition, with its parameters.
-        """
-        where, parameters = scope([tenant_id], agents)
-        names = [each.name for each in kind.fields]
-        columns = [f"toUnixTimestamp64Nano({name})" if name == kind.time_field else name for name in names]
-        rows = self.query(
-            f"""SELECT agent_id, lower(hex(item_id)), toUnixTimestamp64Nano(last_seen), is_current,
-                {", ".join(columns)}
-            FROM item_states${{g}} WHERE {where} AND kind = %(kind)s AND (is_current OR %(gone)s)
-                AND {only[0]}
-            ORDER BY agent_id, {", ".join(columns)}""",
-            parameters | {"kind": kind.name, "gone": int(gone), **only[1]},
-        )
-        for agent_id, item_id, last_seen, is_current, *values in rows:
-            item = dict(zip(names, values, strict=True))
-            if kind.time_field:
-                item[kind.time_field] = format_time(item[kind.time_field]) if item[kind.time_field] else None
-            yield HeldItem(agent_id, item_id, item, last_seen, bool(is_current))
+def positions(store: ClickHouse, source: Generation) -> dict[int, int]:
+    """For each partition, the offset up to which the generation holds it."""
+    statement = """SELECT partition, min(reached) FROM (
+        SELECT partition, copy, max(next_offset) AS reached FROM progress${g} GROUP BY partition, copy
+    ) GROUP BY partition HAVING count() = %(copies)s"""
+    return dict(store.query(source.sql(statement), {"copies": POSITION_COPIES}))

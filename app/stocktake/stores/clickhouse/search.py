@@ -2,12 +2,11 @@
 
 import json
 import re
-import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import NamedTuple
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -16,13 +15,17 @@ from stocktake.inventory.changes import Entry, name_of
 from stocktake.inventory.kinds import OPERATING_SYSTEM
 from stocktake.inventory.question import SEARCHED_FIELDS, Question, Verdict
 from stocktake.inventory.versions import sort_key
-from stocktake.stores.clickhouse import holdings
-from stocktake.stores.clickhouse.first_seen import FirstSeen, sightings
-from stocktake.stores.clickhouse.holdings import AssetKey, Host, Layer
-from stocktake.stores.clickhouse.reads import Inventory, Tenants, scope
+from stocktake.stores.clickhouse import catalog, holdings
+from stocktake.stores.clickhouse.assets import assets
+from stocktake.stores.clickhouse.connection import numbers
+from stocktake.stores.clickhouse.first_seen import Sightings, sightings
+from stocktake.stores.clickhouse.holdings import Stacks
+from stocktake.stores.clickhouse.hosts import Host, batches, hosts, keys_of
+from stocktake.stores.clickhouse.items import items
+from stocktake.stores.clickhouse.reads import Inventory, Tenants, horizon, together
 
-_AGENTS_PER_QUERY = 500
-_MAX_MATCHES = 2_000_000  # An answer is held in memory, also by a web server that many share.
+_AGENTS_PER_QUERY = 1000
+MAX_MATCHES = 2_000_000  # An answer is held in memory, also by a web server that many share.
 
 
 class Match(Struct, gc=False):
@@ -30,7 +33,11 @@ class Match(Struct, gc=False):
     entry: Entry
     verdict: Verdict
     last_seen: int
-    first_seen: FirstSeen | None = None  # Only if asked for, and never for a process.
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Unique, and rising along an answer."""
+        return *self.host.key, *("" if value is None else value for value in self.entry.item.values())
 
 
 class Spread(NamedTuple):
@@ -51,83 +58,93 @@ class Answer:
     searched: list[Host]  # Fully scanned, within retention.
     unknown: list[Host]  # The rest. One that sent only deltas can have matches too.
     managers: dict[str, int]  # How many of the searched hosts have packages of each manager.
+    sightings: Sightings | None  # Only if asked for, and never for a process.
+
+    @cached_property
+    def holders(self) -> set[Host]:
+        """The hosts with a certain match."""
+        return {match.host for match in self.matches if match.verdict.comparable}
+
+    @cached_property
+    def incomparable(self) -> list[Match]:
+        return [match for match in self.matches if not match.verdict.comparable]
 
     def missing(self) -> list[tuple[Host, bool]]:
         """The searched hosts with no certain match, and whether it is certain that they lack it."""
-        certain = {match.host.key for match in self.matches if match.verdict.comparable}
-        possible = {match.host.key for match in self.matches}
-        return [(host, host.key not in possible) for host in self.searched if host.key not in certain]
+        holders, possible = self.holders, {match.host for match in self.incomparable}
+        return [(host, host not in possible) for host in self.searched if host not in holders]
 
     def spread(self) -> list[Spread]:
         """Hosts per version, by name and then from the lowest version."""
-        seen: defaultdict[tuple[str, str, str, bool], dict[AssetKey, int]] = defaultdict(dict)
+        by_entry: defaultdict[Entry, list[Match]] = defaultdict(list)
         for match in self.matches:
-            item, verdict = match.entry.item, match.verdict
-            group = name_of(item), verdict.version, item.get("manager", ""), verdict.comparable
-            seen[group][match.host.key] = match.last_seen
-        found = [Spread(*group, len(times), min(times.values())) for group, times in seen.items()]
+            by_entry[match.entry].append(match)
+        groups: defaultdict[tuple[str, str, str, bool], list[Match]] = defaultdict(list)
+        for entry, alike in by_entry.items():
+            item, verdict = entry.item, alike[0].verdict
+            groups[name_of(item), verdict.version, item.get("manager", ""), verdict.comparable] += alike
+        found = [
+            Spread(*group, len({each.host for each in alike}), min([each.last_seen for each in alike]))
+            for group, alike in groups.items()
+        ]
         return sorted(found, key=lambda each: (each.name, sort_key(each.version, each.manager), each))
 
 
 def find(inventory: Inventory, tenants: Tenants, question: Question, *, first_seen: bool = False) -> Answer:
-    kind = question.kind
-    assets, unknown = _candidates(inventory, tenants, question)
-    managers: list[Collection[str]] = [()] * len(assets)
+    kind, seen = question.kind, None
+    candidates, unknown = _candidates(inventory, tenants, question)
     if kind.has_history:
-        stacks = holdings.layers(inventory, kind, assets)
-        matches = _held_matches(inventory, question, assets, stacks, first_seen)
-        managers = _managers(stacks)
+        stacks = Stacks.read(inventory, kind, candidates)
+        (matches, related), managers = together(
+            partial(_held_matches, question, candidates, stacks), partial(_managers, stacks)
+        )
+        if first_seen and matches:
+            seen = sightings(inventory, kind, keys_of(candidates), related)
     else:
-        matches = _running_matches(inventory, question, assets)
+        matches, managers = _running_matches(inventory, question, candidates), [()] * len(candidates)
 
-    horizon, wanted = holdings.horizon(kind), (question.manager or "").lower()
+    oldest, wanted = horizon(kind), (question.manager or "").lower()
     searched = []
     counted: list[str] = []
-    for host, own in zip(assets, managers, strict=True):
-        if host.scanned_at is None or host.scanned_at < horizon:
+    for host, own in zip(candidates, managers, strict=True):
+        if not host.is_scanned or host.line < oldest:
             unknown.append(host)
         elif not wanted or wanted in own:
             searched.append(host)
             counted += [wanted] if wanted else own
     unknown.sort(key=lambda host: host.key)
     counts = ({wanted: 0} if wanted else {}) | Counter(counted)
-    return Answer(question, matches, searched, unknown, dict(sorted(counts.items())))
+    return Answer(question, matches, searched, unknown, dict(sorted(counts.items())), seen)
 
 
 def _candidates(inventory: Inventory, tenants: Tenants, question: Question) -> tuple[list[Host], list[Host]]:
     """The hosts that the question is about, and those that it may be about, their system being unknown."""
-    assets = holdings.hosts(inventory, question.kind, tenants)
-    assets = [host for host in assets if question.retired or not host.retired]
-    if question.seen_within is not None:
-        heard = heard_from(inventory, tenants, question.seen_within)
-        assets = [host for host in assets if host.key in heard]
+    hosts_of = partial(
+        hosts, inventory, tenants=tenants, seen_within=question.seen_within, retired=question.retired
+    )
     if not question.os:
-        return assets, []
-    scanned = holdings.hosts(inventory, OPERATING_SYSTEM, tenants)
-    systems = {
-        host.key: " ".join(entry.item.values())
-        for host, held in zip(scanned, holdings.contents(inventory, OPERATING_SYSTEM, scanned), strict=True)
-        for entry, _, _ in held
-    }
-    stated = {(asset.tenant_id, asset.agent_id): asset.os for asset in inventory.assets(tenants)}
+        return hosts_of(question.kind), []
+
+    def reported_systems() -> dict[tuple[str, str], str]:
+        scanned = hosts_of(OPERATING_SYSTEM)
+        held = holdings.contents(inventory, OPERATING_SYSTEM, scanned)
+        return {
+            host.key: " ".join(entry.item.values())
+            for host, own in zip(scanned, held, strict=True)
+            for entry in own.entries
+        }
+
+    everyone, systems, senders = together(
+        partial(hosts_of, question.kind), reported_systems, partial(assets, inventory, tenants)
+    )
+    stated, covers = {asset.key: asset.os for asset in senders}, cache(question.covers_system)
     covered, unknown = [], []
-    for host in assets:
-        if question.covers_system(f"{systems.get(host.key, '')} {stated.get(host.key, '')}"):
+    for host in everyone:
+        if covers(f"{systems.get(host.key, '')} {stated.get(host.key, '')}"):
             covered.append(host)
         elif host.key not in systems:
             unknown.append(host)
     return covered, unknown
-
-
-def heard_from(inventory: Inventory, tenants: Tenants, within: int) -> set[AssetKey]:
-    """The assets of which the broker received a record lately."""
-    where, parameters = scope(tenants)
-    rows = inventory.query(
-        f"""SELECT DISTINCT tenant_id, agent_id FROM asset_inventory_records${{g}}
-        WHERE {where} AND toUnixTimestamp64Nano(received_at) >= %(since)s""",
-        parameters | {"since": max(time.time_ns() - within, 0)},
-    )
-    return set(rows)
 
 
 def _name_condition(question: Question) -> tuple[str, dict[str, str]]:
@@ -143,61 +160,62 @@ def _name_condition(question: Question) -> tuple[str, dict[str, str]]:
 
 
 def _held_matches(
-    inventory: Inventory,
-    question: Question,
-    assets: Sequence[Host],
-    stacks: Sequence[Sequence[Layer]],
-    first_seen: bool,
-) -> list[Match]:
+    question: Question, candidates: Sequence[Host], stacks: Stacks
+) -> tuple[list[Match], dict[int, Entry]]:
+    """Also return every entry that shares an id with a match, since a later record may replace it by one."""
     kind = question.kind
     named, parameters = _name_condition(question)
-    # Other entries of the same ids are needed too, because a later record may replace a match with one.
     related = f"item_id IN (SELECT item_id FROM catalog${{g}} WHERE kind = %(kind)s AND {named})"
-    known = holdings.catalog(inventory, kind, related, parameters)
+    known = catalog.entries_where(stacks.inventory, kind, related, parameters)
     verdicts = {number: verdict for number, entry in known.items() if (verdict := question.judge(entry.item))}
     if not verdicts:
-        return []
+        return [], {}
     ids = {known[number].item_id for number in verdicts}
     known = {number: entry for number, entry in known.items() if entry.item_id in ids}
-    select = f"""SELECT digest, arrayJoin(arrayFilter(entry -> entry IN wanted, entries))
-        FROM live WHERE {holdings.in_buckets(kind, known)} LIMIT {_MAX_MATCHES + 1}"""
+    select = f"""SELECT toJSONString((entry, groupArray(digest))) FROM (
+        SELECT DISTINCT digest, arrayJoin(arrayFilter(entry -> entry IN wanted, entries)) AS entry
+        FROM live WHERE {catalog.in_buckets(kind, known)} LIMIT {MAX_MATCHES + 1}
+    ) GROUP BY entry"""
+    digests = dict(stacks.holdings(tuple[int, list[int]], select, numbers("wanted", known)))
+    _require_few(sum(map(len, digests.values())))
     held = defaultdict(list)
-    wanted = holdings.numbers("wanted", known)
-    rows = holdings.live_holdings(inventory, kind, assets, stacks, select, wanted)
-    if len(rows) > _MAX_MATCHES:
-        raise InputError(f"over {_MAX_MATCHES:,} items match; narrow the name, or use `stocktake export`")
-    for digest, number in rows:
-        held[digest].append(number)
+    for number in catalog.ranks(known):
+        for digest in digests.get(number, ()):
+            held[digest].append(number)
 
-    order = {number: place for place, number in enumerate(verdicts)}
-    matches = []
-    for host, stack in zip(assets, stacks, strict=True):
-        current = holdings.uppermost(stack, held, known)
-        for number in sorted(current.keys() & order.keys(), key=order.__getitem__):
-            matches.append(Match(host, known[number], verdicts[number], current[number].at))
-    if first_seen and matches:
-        seen = sightings(inventory, kind, assets, known)
-        for match in matches:
-            match.first_seen = seen.of(match.host.key, match.entry)
-    return matches
+    matches: list[Match] = []
+    for host, stack in zip(candidates, stacks.layers, strict=True):
+        start = len(matches)
+        for layer, current in holdings.uppermost(stack, held, known):
+            for number in current:
+                if number in verdicts:
+                    matches.append(Match(host, known[number], verdicts[number], layer.at))
+        if len(stack) > 1:
+            matches[start:] = sorted(matches[start:], key=lambda match: match.key)
+    return matches, known
 
 
-def _running_matches(inventory: Inventory, question: Question, assets: Sequence[Host]) -> list[Match]:
+def _running_matches(inventory: Inventory, question: Question, candidates: Sequence[Host]) -> list[Match]:
     """Processes have no holdings, so they come from the item table."""
-    matches = []
-    for tenant_id, batch in holdings.batches(assets, _AGENTS_PER_QUERY):
-        by_agent = {host.agent_id: host for host in batch}
+    matches: list[Match] = []
+    for batch in batches(candidates, _AGENTS_PER_QUERY):
+        held = items(inventory, question.kind, keys_of(batch), only=_name_condition(question))
         matches += [
-            Match(by_agent[held.agent_id], Entry(held.item_id, held.item), verdict, held.last_seen)
-            for held in inventory.items(
-                tenant_id, list(by_agent), question.kind, only=_name_condition(question)
-            )
-            if (verdict := question.judge(held.item))
+            Match(host, Entry(each.item_id, each.item), verdict, each.last_seen)
+            for host, own in zip(batch, held, strict=True)
+            for each in own
+            if (verdict := question.judge(each.item))
         ]
-    return matches
+        _require_few(len(matches))
+    return sorted(matches, key=lambda match: match.key)
 
 
-def _managers(stacks: Sequence[Sequence[Layer]]) -> list[Collection[str]]:
+def _require_few(matches: int) -> None:
+    if matches > MAX_MATCHES:
+        raise InputError(f"over {MAX_MATCHES:,} items match; narrow the name, or use `stocktake export`")
+
+
+def _managers(stacks: Stacks) -> list[set[str]]:
     """The managers of each host's packages, in lower case."""
     parse = cache(json.loads)
-    return [{name for layer in stack for name in parse(layer.managers)} for stack in stacks]
+    return [{name for layer in stack for name in parse(layer.managers)} for stack in stacks.layers]

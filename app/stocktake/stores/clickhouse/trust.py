@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 
-from stocktake.inventory.record import RETIRE_COLLECTOR
-from stocktake.stores.clickhouse.holdings import AssetKey, horizon
-from stocktake.stores.clickhouse.reads import Asset, Inventory, Tenants, scope
+from msgspec import Struct
+
+from stocktake.stores.clickhouse.assets import Asset, assets
+from stocktake.stores.clickhouse.reads import AssetKey, Inventory, Tenants, horizon, scope, together
 from stocktake.times import DAY, format_age
 
 SILENT_AFTER = 2 * DAY  # Agents resend an unchanged kind about once a day.
@@ -15,14 +16,12 @@ _ALTERNATING_COUNTS_FOR = 30 * DAY
 _FEWEST_LOST = 3  # Unless nothing is left. Losing two of three interfaces is an ordinary day.
 
 
-@dataclass(frozen=True)
-class Flag:
+class Flag(Struct, frozen=True):
     code: str  # silent, never_fully_scanned, expired, shrunk or alternating_hostnames.
     detail: str  # For people.
 
 
-@dataclass(frozen=True)
-class Assessed:
+class Assessed(Struct, frozen=True):
     asset: Asset
     flags: list[Flag]
 
@@ -38,21 +37,18 @@ def assess(
 ) -> list[Assessed]:
     """Assets with their flags, by tenant and agent. A retired one has none."""
     now = time.time_ns()
-    assets = [
-        asset
-        for asset in inventory.assets(tenants, agents)
-        if (retired or not asset.retired) and (seen_within is None or now - asset.received_at <= seen_within)
-    ]
+    known, shrunk, alternating = together(
+        *(partial(read, inventory, tenants, agents) for read in (assets, _shrunk, _alternating))
+    )
     recorded: dict[AssetKey, list[Flag]] = {}
-    for key, flag in _shrunk(inventory, tenants, agents) + _alternating(inventory, tenants, agents, now):
+    for key, flag in shrunk + alternating:
         recorded.setdefault(key, []).append(flag)
     return [
-        Assessed(asset, [])
-        if asset.retired
-        else Assessed(
-            asset, _stale(asset, now, silent_after) + recorded.get((asset.tenant_id, asset.agent_id), [])
+        Assessed(
+            asset, [] if asset.retired else _stale(asset, now, silent_after) + recorded.get(asset.key, [])
         )
-        for asset in assets
+        for asset in known
+        if (retired or not asset.retired) and (seen_within is None or now - asset.received_at <= seen_within)
     ]
 
 
@@ -91,9 +87,7 @@ def _shrunk(
                 ) GROUP BY tenant_id, agent_id, kind, collected_at HAVING max(mode = 'snapshot')
             ) GROUP BY tenant_id, agent_id, kind
         ) WHERE remaining * 2 < peak AND (remaining = 0 OR peak - remaining >= %(fewest)s) ORDER BY kind""",
-        parameters
-        | {"horizon": horizon(), "retire": RETIRE_COLLECTOR}
-        | {"week": _SHRINKING_COUNTS_FOR, "fewest": _FEWEST_LOST},
+        parameters | {"horizon": horizon(), "week": _SHRINKING_COUNTS_FOR, "fewest": _FEWEST_LOST},
     )
     return [
         ((tenant_id, agent_id), Flag("shrunk", f"{kind} scan shrank from {peak:,} to {remaining:,}"))
@@ -102,7 +96,7 @@ def _shrunk(
 
 
 def _alternating(
-    inventory: Inventory, tenants: Tenants, agents: Sequence[str] | None, now: int
+    inventory: Inventory, tenants: Tenants, agents: Sequence[str] | None
 ) -> list[tuple[AssetKey, Flag]]:
     """A host name that comes back. Each kind is taken alone, as collectors may spell one two ways."""
     where, parameters = scope(tenants, agents)
@@ -117,7 +111,7 @@ def _alternating(
                 SELECT tenant_id, agent_id {records} GROUP BY ALL HAVING min(hostname) != max(hostname)
             ) GROUP BY tenant_id, agent_id, kind HAVING length(names) > arrayUniq(names)
         ) GROUP BY tenant_id, agent_id""",
-        parameters | {"since": now - _ALTERNATING_COUNTS_FOR},
+        parameters | {"since": time.time_ns() - _ALTERNATING_COUNTS_FOR},
     )
     return [
         ((tenant_id, agent_id), Flag("alternating_hostnames", f"alternates between {', '.join(names)}"))

@@ -10,7 +10,7 @@ from stocktake.inventory.kinds import KINDS
 from stocktake.inventory.record import MODES, SNAPSHOT, Reception
 from stocktake.inventory.rows import blocks, month_of
 from stocktake.stores.clickhouse import shards
-from stocktake.stores.clickhouse.connection import ClickHouse
+from stocktake.stores.clickhouse.connection import ClickHouse, external
 from stocktake.stores.clickhouse.schema import Generation
 
 _NO_RECEPTION = Reception()
@@ -96,22 +96,13 @@ def _new_to_history(store: ClickHouse, target: Generation, accepted: Sequence[Ac
     }
     if not wanted:
         return []
+    records = (each.record for each in wanted.values())
+    asked = {(record.origin.tenant_id, record.kind, record.origin.agent_id) for record in records}
     stored = store.query(
         target.sql("""SELECT DISTINCT digest, toUInt16(month) FROM asset_inventory_records${g}
         WHERE month IN %(months)s AND (tenant_id, kind, agent_id) IN asked"""),
         {"months": tuple({month for _, month in wanted})},
-        external_tables=[
-            {
-                "name": "asked",
-                "structure": [("tenant_id", "String"), ("kind", "String"), ("agent_id", "String")],
-                "data": list(
-                    {
-                        (record.origin.tenant_id, record.kind, record.origin.agent_id)
-                        for record in (each.record for each in wanted.values())
-                    }
-                ),
-            }
-        ],
+        external_tables=[external("asked", asked, tenant_id="String", kind="String", agent_id="String")],
     )
     return [wanted[key] for key in wanted.keys() - stored]
 
