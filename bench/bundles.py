@@ -167,7 +167,7 @@ async def apply_seconds(data, url):
 async def loop_seconds(data, connection):
     """The contract's own way, given its events ready parsed: read the chain, insert, and commit once."""
     events = [(event, bytes(event.payload), event.tombstone) for event in verify(data).envelope.events]
-    marks = ", ".join(f"${number + 1}" for number in range(len(EVENT_COLUMNS)))
+    marks = ", ".join(f"${number + 1}" for number in range(len(EVENT_COLUMNS) - 1))
     started = time.perf_counter()
     async with connection.transaction():
         await connection.execute("SET LOCAL enable_sort = off")  # Or it may plan for an empty table.
@@ -179,7 +179,7 @@ async def loop_seconds(data, connection):
         for sequence, (event, payload, tombstone) in enumerate(events, 1):
             chain = await read.fetch(event.tenant_id, event.asset_id)
             assert event.previous_event_hash == (chain[-1][0] if chain else None)
-            texts = [getattr(event, name) for name in EVENT_COLUMNS[4:-1]]
+            texts = [getattr(event, name) for name in EVENT_COLUMNS[4:-2]]
             await insert.fetch(sequence, len(chain) + 1, tombstone, "default", *texts, payload)
     return time.perf_counter() - started
 

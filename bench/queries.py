@@ -18,7 +18,7 @@ import psutil
 from msgspec import structs
 
 from bench.fleet import ADVISORY, Fleet, Scan, encode_items, value_of
-from stocktake.inventory.fold import Folder
+from stocktake.inventory.fold import Folder, month_of_day
 from stocktake.inventory.kinds import PACKAGE
 from stocktake.inventory.question import Question
 from stocktake.inventory.record import Encoding
@@ -76,8 +76,14 @@ def load(url, scans):
     ]
     folded = dict(zip(distinct, Folder().fold(arrivals)[0], strict=True))
     accepted = [
-        structs.replace(folded[id(record.items)], collected_at=at, received_at=at, offset=offset)
-        for offset, (record, at) in enumerate((scan.record, scan.record.collected_at) for scan in scans)
+        structs.replace(
+            folded[id(record.items)],
+            collected_at=at,
+            received_at=at,
+            position=at,
+            month=month_of_day(at // DAY),
+        )
+        for record, at in ((scan.record, scan.record.collected_at) for scan in scans)
     ]
     with ClickHouse(url) as store:
         writes.write(store, schema.generation(store, schema.WRITTEN), accepted, {})

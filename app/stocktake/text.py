@@ -12,6 +12,7 @@ _DRIVES_A_TERMINAL = re.compile(
     "[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 _STARTS_A_FORMULA = re.compile(r"\s*[=+\-@]")
+_quoted = csv.writer(SimpleNamespace(write=str), lineterminator="").writerow  # Returns what it writes.
 
 
 def printable(text: str) -> str:
@@ -48,7 +49,7 @@ def _csv_cell(value: Any) -> str:
     text = cell(value)
     if _STARTS_A_FORMULA.match(text) and not isinstance(value, int | float):
         text = f"'{text}"
-    return str(csv.writer(SimpleNamespace(write=str), lineterminator="").writerow([text])) if text else ""
+    return str(_quoted([text])) if text else ""
 
 
 def counted(number: int, noun: str) -> str:

@@ -11,9 +11,8 @@ def tune_for_streaming() -> None:
     import ctypes
     import platform
 
-    sys.setswitchinterval(
-        0.001
-    )  # Fetching, decoding and writing take turns, and the writer waits on replies.
+    # Fetching, decoding and writing take turns, and the writer waits on replies.
+    sys.setswitchinterval(0.001)
     if platform.libc_ver()[0] == "glibc":
         # Keep freed buffers in one pool for the next batch. Handing them back to the kernel, and faulting
         # them in again, took a third of a worker's time.

@@ -24,6 +24,7 @@ CREATE TABLE asset_registry_events (
     payload_hash text NOT NULL,
     merkle_leaf_hash text NOT NULL,
     payload bytea NOT NULL,
+    external_id text,  -- From the payload, like tombstone, so that a listing need not read it.
     PRIMARY KEY (tenant_id, sequence),
     CONSTRAINT one_event_per_position UNIQUE (tenant_id, asset_id, position),
     CONSTRAINT only_the_first_has_no_predecessor CHECK ((position = 1) = (previous_event_hash IS NULL)),

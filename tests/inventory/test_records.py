@@ -116,8 +116,9 @@ def test_rows_depend_on_neither_the_encoding_nor_the_order_of_items(value, rando
 @given(st.lists(records(), max_size=6))
 def test_a_record_decodes_the_same_among_others_as_alone(values):
     together = fold(*map(as_protobuf, values))
-    assert [each.content.entries.table.take(each.content.rows)["entry"].to_pylist() for each in together] == [
-        [row["entry"] for row in rows(as_protobuf(value))] for value in values
+    alone = [fold(as_protobuf(value))[0] for value in values]
+    assert [each.content.entries.table.take(each.content.rows).to_pylist() for each in together] == [
+        each.content.entries.table.take(each.content.rows).to_pylist() for each in alone
     ]
 
 

@@ -26,6 +26,7 @@ def unguarded(database):
         ("UPDATE {} SET payload = '{{}}'", 2, ("a", A[1].event_hash, "payload_hash")),
         ("UPDATE {} SET occurred_at = 'never'", 2, ("a", A[1].event_hash, "event_hash")),
         ("UPDATE {} SET tombstone = true", 3, ("a", A[2].event_hash, "tombstone")),
+        ("UPDATE {} SET external_id = 'other'", 3, ("a", A[2].event_hash, "external_id")),
         ("DELETE FROM {}", 1, ("a", A[1].event_hash, "chain")),
         ("DELETE FROM {}", 2, ("a", A[2].event_hash, "chain")),
         ("DELETE FROM {}", 3, (None, None, "events_removed")),

@@ -12,9 +12,6 @@ if TYPE_CHECKING:
     from stocktake.registry.export import StoredEvent
     from stocktake.settings import Settings
 
-_SHOWN = ("tenant_id", "external_id", "asset_type", "position", "event_type", "occurred_at", "tombstone")
-_HASHES = ("event_hash", "payload_hash", "previous_event_hash")
-
 
 @click.group()
 def registry() -> None:
@@ -66,7 +63,7 @@ def show(settings: "Settings", asset: str | None, tenant: str | None, form: str)
     import json
 
     from stocktake.errors import InputError
-    from stocktake.registry.listing import event_row
+    from stocktake.registry.listing import EVENT_FIELDS, event_row
     from stocktake.stores.postgres import reads
     from stocktake.stores.postgres.registry import open_registry
 
@@ -89,7 +86,7 @@ def show(settings: "Settings", asset: str | None, tenant: str | None, form: str)
                 chain := [describe(each) async for each in reads.chains(connection, tenant, asset)]
             ):
                 return chain
-            heads = [event_row(each) async for each in reads.current_assets(connection, tenant)]
+            heads = await reads.head_rows(connection, None if tenant is None else [tenant])
             if asset is None:
                 return heads
             return [
@@ -103,8 +100,8 @@ def show(settings: "Settings", asset: str | None, tenant: str | None, form: str)
     if asset is not None and not rows:
         raise InputError(f"the registry has no asset {asset}; `stocktake registry show` lists them")
     is_one_chain = asset is not None and len({row["asset_id"] for row in rows}) == 1
-    shown = (*_SHOWN[:-1], "event_hash" if is_one_chain else "asset_id")
-    print_listing(rows, (*_SHOWN, "asset_id", *_HASHES), form, table_columns=shown)
+    shown = (*EVENT_FIELDS[: EVENT_FIELDS.index("tombstone")], "event_hash" if is_one_chain else "asset_id")
+    print_listing(rows, EVENT_FIELDS, form, table_columns=shown)
     if not rows:
         say("The registry is empty. Fill it with `stocktake registry record` or `stocktake bundle apply`.")
 

@@ -7,6 +7,7 @@ from stocktake.cli.options import with_settings
 from stocktake.cli.output import say
 from stocktake.errors import InputError
 from stocktake.text import counted
+from stocktake.tuning import tune_for_streaming
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -35,6 +36,8 @@ def send(
     A file holds JSON Lines, one JSON record or an array of them, and may be gzipped. The good records are
     sent and the bad ones named.
     """
+    tune_for_streaming()
+
     import asyncio
 
     from stocktake.cli.sending import Tally, send_files, to_broker, to_gateway

@@ -8,15 +8,16 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from stocktake.cli.output import progress_bar, say
 from stocktake.errors import InputError, RefusedError, UnavailableError
 from stocktake.sources.files import STANDARD_INPUT, display_name, open_text
 from stocktake.sources.json_values import json_values
-from stocktake.sources.outbox import Outbox, Parcel, waves
+from stocktake.sources.outbox import Outbox, Parcel, checked, waves
 
-_BATCH_BYTES = 8 << 20
+_BATCH_BYTES = 24 << 20
 _BATCH_RECORDS = 5_000
 _QUIET_SECONDS = 0.5  # After which what a live pipe has given so far is sent.
 
@@ -62,10 +63,15 @@ async def send_files(paths: Sequence[str], outbox: Outbox, deliver: Deliver) -> 
     sizes = None if STANDARD_INPUT in paths else sum(Path(path).stat().st_size for path in paths)
     with progress_bar() as bar:
         task = bar.add_task("Sending", total=sizes or None)
-        batches = _batches(_parcels(paths, outbox, lambda done: bar.update(task, completed=done)))
+        parcels = _parcels(paths, outbox, lambda done: bar.update(task, completed=done))
+        read = partial(
+            asyncio.get_running_loop().run_in_executor, None, next, map(checked, _batches(parcels)), None
+        )
         try:
-            while (batch := await asyncio.to_thread(next, batches, None)) is not None:
-                outbox.check(batch)
+            coming = read()
+            while (batch := await coming) is not None:
+                coming = read()
+                outbox.drop_broken_scans(batch)
                 for wave in waves(batch):
                     outbox.drop_broken_scans(wave)
                     good = [parcel for parcel in wave if not parcel.refusal]
@@ -131,7 +137,7 @@ def _batches(parcels: Iterator[Parcel]) -> Iterator[list[Parcel]]:
             yield batch
             return
         is_full = size >= _BATCH_BYTES or len(batch) >= _BATCH_RECORDS or time.monotonic() - opened_at > 2
-        if batch and is_full and (parcel.scan != batch[-1].scan or size >= 8 * _BATCH_BYTES):
+        if batch and is_full and (parcel.scan != batch[-1].scan or size >= 4 * _BATCH_BYTES):
             yield batch
             batch, size = [], 0
         if not batch:

@@ -73,7 +73,7 @@ def create(
 
     from stocktake.local import describe
     from stocktake.times import DAY
-    from stocktake.web.access import sign_in_link
+    from stocktake.web.links import sign_in_link
 
     if bool(tenants) == all_tenants:
         raise click.UsageError("say what it may read: either --tenant or --all-tenants")

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from stocktake.errors import RefusedError
 from stocktake.inventory.checks import first_breaches
 from stocktake.inventory.columns import Columns, decode_columns
-from stocktake.inventory.entries import Entries, distinct_entries, ranks
+from stocktake.inventory.entries import Entries, distinct_entries, either_side, ranks
 from stocktake.inventory.kinds import KINDS, Kind, Type
 from stocktake.inventory.record import DELTA, Encoding, Record, violation
 from stocktake.inventory.wire import Piece, split_items
@@ -137,7 +137,7 @@ def _fold(kind: Kind, items: _Items, counts: NDArray[np.int64]) -> list[Content]
             break
         items, owners = _collapse(items, owners, repeats)
 
-    shares_id = _either_side(same_id)
+    shares_id = either_side(same_id)
     bounds = np.searchsorted(owners, np.arange(len(counts) + 1)).tolist()
     return [
         Content(entries, rows[start:end], items.times[start:end], shares_id[start:end], listed)
@@ -149,7 +149,7 @@ def _collapse(
     items: _Items, owners: NDArray[np.int64], repeats: NDArray[np.bool_]
 ) -> tuple[_Items, NDArray[np.int64]]:
     """Merge each run of duplicates field by field. The greatest filled value wins, so order cannot matter."""
-    involved = _either_side(repeats)
+    involved = either_side(repeats)
     starts_run = np.concatenate(([True], ~repeats))
     runs = list(pairwise([*np.flatnonzero(starts_run[involved]).tolist(), int(involved.sum())]))
 
@@ -168,11 +168,3 @@ def _collapse(
 
 def _filled_last(value: Any) -> tuple[bool, Any]:
     return bool(value), value or 0
-
-
-def _either_side(pairs: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """From a mark on each pair of neighbours, mark the rows that are in a marked pair."""
-    marks = np.zeros(len(pairs) + 1, np.bool_)
-    marks[1:] |= pairs
-    marks[:-1] |= pairs
-    return marks

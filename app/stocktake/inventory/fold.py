@@ -2,19 +2,23 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct, structs
+from xxhash import xxh3_128_digest
 
 from stocktake.errors import RefusedError
 from stocktake.inventory import wire
 from stocktake.inventory.contents import Content, check_count, decode_contents
 from stocktake.inventory.record import Record, check_envelope, check_not_future
-from stocktake.times import SECOND
+from stocktake.times import DAY, SECOND, to_datetime
 
 _CACHE_BYTES = 256 << 20  # About 9,000 hosts of 2,000 packages.
 _BYTES_PER_ROW = 13
 _BYTES_PER_CONTENT = 600
+_LONG_EXPIRED = 450 * DAY  # Older records share one month, so that they cannot make countless partitions.
 
 
 class Arrival(Protocol):
@@ -39,11 +43,8 @@ class Accepted(Struct, gc=False):
     partition: int
     offset: int
     received_at: int
-
-    @property
-    def position(self) -> int:
-        """Rises along the topic, even where an agent moved to a partition with lower offsets."""
-        return self.received_at // SECOND << 31 | self.offset & (2**31 - 1)
+    position: int  # Rises along the topic, even where an agent moved to a partition with lower offsets.
+    month: int  # The first day of the one that it was collected in, counted from 1970.
 
 
 class Decoded(NamedTuple):
@@ -87,7 +88,7 @@ class Folder:
 
 def newest_of_each_content(accepted: Iterable[Accepted]) -> list[Accepted]:
     """Of records with the same items, the newest replaces every row that the others would write."""
-    ordered = sorted(accepted, key=lambda each: (each.collected_at, each.position))
+    ordered = sorted(accepted, key=attrgetter("collected_at", "position"))
     return list({(each.record.origin.agent_id, each.digest): each for each in ordered}.values())
 
 
@@ -100,9 +101,9 @@ def _open(arrival: Arrival) -> tuple[Record, int, bytes] | RefusedError:
         return refusal.with_traceback(None)
     origin = record.origin
     owner = f"{origin.agent_id} {record.kind} {record.encoding.name} {origin.tenant_id}"
-    digest = hashlib.sha256(owner.encode() + b"\xff")
-    digest.update(record.items)
-    return record, collected_at, digest.digest()
+    # SHA-256 over all the items took a fifth of a worker's time. A sender can make XXH3 collide, but the
+    # owner is hashed with care, so only with its own scans, which it could falsify anyway.
+    return record, collected_at, hashlib.sha256(xxh3_128_digest(record.items) + owner.encode()).digest()
 
 
 def _accept(
@@ -124,7 +125,14 @@ def _accept(
         arrival.partition,
         arrival.offset,
         arrival.received_at,
+        position=arrival.received_at // SECOND << 31 | arrival.offset & (2**31 - 1),
+        month=month_of_day(max(collected_at, arrival.received_at - _LONG_EXPIRED) // DAY),
     )
+
+
+@lru_cache(maxsize=1024)
+def month_of_day(day: int) -> int:
+    return day - to_datetime(day * DAY).day + 1
 
 
 def _measure(contents: Collection[Content]) -> Decoded:

@@ -36,7 +36,7 @@ class Repeats:
 
 def find_repeats(kind: Kind, encoding: Encoding, items: Sequence[Piece], spared: _Places) -> Repeats:
     """The items at `spared` keep their times."""
-    data = np.frombuffer(b"".join(items), np.uint8).copy()
+    data = np.frombuffer(bytearray().join(items), np.uint8)
     offsets = np.zeros(len(items) + 1, np.int64)
     np.cumsum(np.fromiter(map(len, items), np.int64, len(items)), out=offsets[1:])
     lifted = seconds = np.empty(0, np.int64)

@@ -8,7 +8,7 @@ from stocktake.local.children import planned
 from stocktake.local.home import Home, load, save
 from stocktake.settings import Settings
 from stocktake.stores.postgres.tokens import Tokens
-from stocktake.web.access import sign_in_link
+from stocktake.web.links import sign_in_link
 
 
 def owner_link(home: Home) -> str | None:

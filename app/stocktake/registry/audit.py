@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from stocktake.registry.export import StoredEvent
+from stocktake.registry.host_node import external_id
 from stocktake.registry.verify import broken_hash
 
 
@@ -71,4 +72,6 @@ def _fault(stored: StoredEvent, parent: StoredEvent | None) -> tuple[str, str] |
         return "sequence", "it is numbered before its predecessor"
     if stored.tombstone != event.tombstone:
         return "tombstone", "the tombstone column disagrees with the payload"
+    if stored.external_id != external_id(event):
+        return "external_id", "the external_id column disagrees with the payload"
     return None

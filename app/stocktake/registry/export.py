@@ -25,6 +25,7 @@ class StoredEvent(NamedTuple):
     sequence: int
     position: int
     tombstone: bool
+    external_id: str | None
     dialect: Dialect
     event: Event
 

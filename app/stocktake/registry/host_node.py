@@ -11,8 +11,9 @@ from msgspec import Struct
 
 from stocktake.errors import RefusedError
 from stocktake.inventory.kinds import KERNEL, OPERATING_SYSTEM, PACKAGE, SERVICE
-from stocktake.registry.canonical import write
+from stocktake.registry.canonical import sorted_draft, write
 from stocktake.registry.contract import REGISTRY_VERSION, Event, hash_payload
+from stocktake.registry.plan import is_storable
 from stocktake.times import SECOND, format_time, parse_time
 
 ASSET_TYPE = "host"
@@ -94,6 +95,9 @@ class _Labelled(Struct):
     attributes: _Labels
 
 
+_read_labelled = msgspec.json.Decoder(_Labelled).decode
+
+
 def asset_id_of(tenant_id: str, site_id: str, agent_id: str) -> str:
     """Two sites that both have a `web-1` must not write to one chain."""
     digest = sha256(write([tenant_id, site_id, agent_id])).digest()
@@ -131,7 +135,7 @@ def write_node(host: HostNode) -> dict[str, Any]:
             "criticality": "unknown",
             "ownership": {},
             "depends_on": [],
-            "asset_attributes": scans,
+            "asset_attributes": msgspec.Raw(sorted_draft(scans)),  # Drafted once, and written twice.
             "first_seen": first_seen,
             "last_seen": last_seen,
             "tombstone": host.tombstone,
@@ -172,12 +176,12 @@ def _read_items(kind: str, items: msgspec.Raw) -> list[SharedItem]:
 
 
 def external_id(event: Event) -> str | None:
-    """What the asset's own source calls it: for a host of ours, the agent id."""
-    return _labels(event).external_id
+    """What the asset's own source calls it, if Postgres can hold that: for a host of ours, the agent id."""
+    return name if is_storable(name := _labels(event).external_id) else None
 
 
 def _labels(event: Event) -> _Labels:
     try:
-        return msgspec.json.decode(event.payload, type=_Labelled).attributes
+        return _read_labelled(event.payload).attributes
     except (msgspec.DecodeError, UnicodeDecodeError):
         return _Labels()  # Any object is a payload, and a stored one may be damaged.

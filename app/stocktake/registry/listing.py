@@ -3,7 +3,6 @@
 from typing import Any
 
 from stocktake.registry.export import StoredEvent
-from stocktake.registry.host_node import external_id
 
 EVENT_FIELDS = (
     "tenant_id",
@@ -22,6 +21,4 @@ EVENT_FIELDS = (
 
 
 def event_row(stored: StoredEvent) -> dict[str, Any]:
-    event = stored.event
-    own = {"external_id": external_id(event), "position": stored.position, "tombstone": stored.tombstone}
-    return {name: own[name] if name in own else getattr(event, name) for name in EVENT_FIELDS}
+    return {name: getattr(stored if name in stored._fields else stored.event, name) for name in EVENT_FIELDS}

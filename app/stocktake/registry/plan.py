@@ -85,8 +85,12 @@ def require_storable(envelope: Envelope) -> None:
                 _require_fits(getattr(event, name), f"events[{index}].{name}")
 
 
+def is_storable(text: str | None) -> bool:
+    return not text or ("\0" not in text and len(text.encode()) <= MAX_ID_BYTES)
+
+
 def _require_fits(text: str | None, where: str) -> None:
-    if text and ("\0" in text or len(text.encode()) > MAX_ID_BYTES):
+    if not is_storable(text):
         rule = f"must be at most {MAX_ID_BYTES:,} bytes, with no NUL"
         raise BundleRefusedError(Reason.UNSTORABLE, where, rule)
 

@@ -29,7 +29,9 @@ def open_text(path: str | Path, *, errors: str = "strict") -> Iterator[TextIO]:
         try:
             unzipped = gzip.GzipFile(fileobj=binary) if binary.peek(2).startswith(_GZIP_MARK) else binary
             is_utf16 = unzipped.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            yield io.TextIOWrapper(unzipped, "utf-16" if is_utf16 else "utf-8-sig", errors)
+            text = io.TextIOWrapper(unzipped, "utf-16" if is_utf16 else "utf-8-sig", errors)
+            text._CHUNK_SIZE = 1 << 18  # type: ignore[attr-defined]  # A record is one long line.
+            yield text
         except UnicodeDecodeError as error:
             cause = f"is not {error.encoding.upper()} text ({error.reason}); save it as UTF-8"
             raise InputError(f"{display_name(path)}: {cause}") from None

@@ -56,13 +56,6 @@ class Outbox:
             place, (origin.tenant_id, origin.agent_id, record.kind, record.collected_at), record, value
         )
 
-    def check(self, parcels: list[Parcel]) -> None:
-        """Refuse the parcels whose items are bad, and with them the other parts of their scans."""
-        opened = [(parcel, parcel.record) for parcel in parcels if parcel.record]
-        for (parcel, _), refusal in zip(opened, check_items([record for _, record in opened]), strict=True):
-            parcel.refusal = refusal
-        self.drop_broken_scans(parcels)
-
     def drop_broken_scans(self, parcels: list[Parcel]) -> None:
         """A snapshot without one of its parts would retire all that the part named."""
         for parcel in parcels:
@@ -100,6 +93,14 @@ class Outbox:
         with suppress(ValueError):
             return tenant or self._tenant, agent or self._agent, kind, parse_time(at)
         return None
+
+
+def checked(parcels: list[Parcel]) -> list[Parcel]:
+    """Refuse the parcels whose items are bad."""
+    opened = [(parcel, parcel.record) for parcel in parcels if parcel.record]
+    for (parcel, _), refusal in zip(opened, check_items([record for _, record in opened]), strict=True):
+        parcel.refusal = refusal
+    return parcels
 
 
 def waves(parcels: Iterable[Parcel]) -> Iterator[list[Parcel]]:

@@ -18,7 +18,7 @@ from stocktake.stores.clickhouse.items import items
 from stocktake.stores.clickhouse.reads import Inventory, Tenants, read_ahead
 from stocktake.stores.listings import Row, describe_scan, stamp
 from stocktake.text import csv_cells, csv_lines
-from stocktake.times import DAY, format_time, parse_time
+from stocktake.times import HOUR, format_time, parse_time
 
 _HOSTS_PER_BATCH = 50  # Memory follows this, and not the size of the fleet.
 _HOST_COLUMNS = ("tenant_id", "agent_id", "hostname", "kind", "scanned_at")
@@ -101,7 +101,7 @@ def _writer(
         seen = {at: f",{piece({'last_seen': stamp(at)}, ['last_seen'])}{end}" for at in set(held.last_seen)}
         return "".join(
             [
-                f"{who}{fields(entry)}{before}{_date(own // DAY)}{_clock(own % DAY)}{after}{seen[at]}"
+                f"{who}{fields(entry)}{before}{_hour(own // HOUR)}{_past_hour(own % HOUR)}{after}{seen[at]}"
                 if own
                 else f"{who}{fields(entry)}{absent}{seen[at]}"
                 for entry, own, at in zip(*held, strict=True)
@@ -111,15 +111,15 @@ def _writer(
     return write
 
 
-# Days and times of day repeat where whole times do not.
-@lru_cache(maxsize=1 << 14)
-def _date(day: int) -> str:
-    return format_time(day * DAY)[:10]
+# The two halves of `format_time`, which repeat where whole times do not.
+@lru_cache(maxsize=1 << 16)
+def _hour(hour: int) -> str:
+    return format_time(hour * HOUR)[:13]
 
 
-@lru_cache(maxsize=1 << 17)
-def _clock(instant: int) -> str:
-    return format_time(instant)[10:]
+@lru_cache(maxsize=1 << 13)
+def _past_hour(instant: int) -> str:
+    return format_time(instant)[13:]
 
 
 def _json_piece(row: Row, _: Sequence[str]) -> str:

@@ -16,8 +16,8 @@ from stocktake.streams.sink import Message, Positions, Prepared, Quarantine, Ref
 
 T = TypeVar("T")
 
-# Any of these fills a write. Repeated scans count only as records, so in a backlog they wait for the
-# batch to grow old, and only the last of each is written.
+# Any of these fills a write. Where most rows repeat earlier scans, this is a backlog of rescans: the batch
+# then waits to grow old, so that only the last scan of each host is written.
 _NEW_ROWS_PER_WRITE = 750_000
 _NEW_BYTES_PER_WRITE = 96 << 20
 _RECORDS_PER_WRITE = 20_000
@@ -54,8 +54,9 @@ class InventorySink:
             for message, outcome in zip(messages, outcomes, strict=True)
             if isinstance(outcome, RefusedError)
         ]
+        repeated = sum(len(each.content.rows) for each in accepted) - new.rows
         shares = (
-            new.rows / _NEW_ROWS_PER_WRITE,
+            (new.rows - repeated) / _NEW_ROWS_PER_WRITE,
             new.size / _NEW_BYTES_PER_WRITE,
             len(accepted) / _RECORDS_PER_WRITE,
         )

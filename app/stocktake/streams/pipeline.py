@@ -19,7 +19,7 @@ from stocktake.streams.worker_status import WorkerStatus
 T = TypeVar("T")
 
 _MIN_WRITE_INTERVAL = 0.2  # Seconds. A steady trickle must not make more parts than a store can merge.
-_MAX_BATCH_AGE = 5.0
+_MAX_BATCH_AGE = 10.0
 _IDLE_CHECK_INTERVAL = 2.0
 
 

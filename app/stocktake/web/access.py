@@ -8,17 +8,12 @@ from stocktake.stores.postgres.tokens import SESSION_LIFETIME, Token, Tokens
 from stocktake.web.rendering import render
 
 TOKENS = web.AppKey("tokens", Tokens)
-SIGN_IN = "/sign-in"
 
 _OWN_ADDRESS = re.compile(r"/(?![/\\])[!-~]*")
 
 
 class NotSignedInError(Exception):
     """The request has no token or session that is still good."""
-
-
-def sign_in_link(address: str, secret: str) -> str:
-    return f"{address}{SIGN_IN}?token={secret}"
 
 
 async def identify(request: web.Request) -> Token:

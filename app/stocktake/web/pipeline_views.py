@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import Counter
-from contextlib import aclosing
 from dataclasses import asdict
 from itertools import groupby
 from operator import attrgetter, itemgetter
@@ -13,7 +12,6 @@ from stocktake.registry.audit import Auditor
 from stocktake.registry.listing import EVENT_FIELDS, event_row
 from stocktake.stores.postgres import reads
 from stocktake.stores.postgres.connection import connect
-from stocktake.stores.postgres.head_pages import heads_after
 from stocktake.streams.feeds import TOPICS, feed_status, feeds_of
 from stocktake.streams.quarantine import ENTRY_FIELDS, Entry, read_entries
 from stocktake.web.parameters import Parameter
@@ -28,15 +26,11 @@ async def _registry(question: Question) -> Answer:
     after = question["after"] or ["", ""]
     if len(after) != 2 or not all(isinstance(part, str) and "\0" not in part for part in after):
         raise InputError(f"after: {NOT_A_CURSOR}")
-    rows = []
-    async with (
-        connect(question.settings.postgres) as connection,
-        aclosing(heads_after(connection, question.tenants, after)) as heads,
-    ):
-        async for head in heads:
-            rows.append(event_row(head))
-            if question["limit"] and len(rows) > question["limit"]:
-                break
+    async with connect(question.settings.postgres) as connection:
+        # One more than a page shows that there is another.
+        rows = await reads.head_rows(
+            connection, question.tenants, after, question["limit"] and question["limit"] + 1
+        )
     return Answer(rows_by(by("tenant_id", "asset_id"), rows, EVENT_FIELDS))
 
 

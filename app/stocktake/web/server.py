@@ -21,6 +21,7 @@ from stocktake.stores.clickhouse.reads import Inventory
 from stocktake.stores.postgres.tokens import Tokens
 from stocktake.web import access, fleet_views, openapi, pipeline_views
 from stocktake.web.answering import SETTINGS, STORE, respond
+from stocktake.web.links import SIGN_IN
 from stocktake.web.rendering import render
 from stocktake.web.views import API, NotFoundError
 
@@ -111,8 +112,8 @@ def _application(settings: Settings, tokens: Tokens, readiness: _Readiness) -> w
             *operations_routes(lambda: readiness.why_not, CollectorRegistry()),
             web.static("/static", Path(__file__).with_name("static")),
             web.get(f"{API}/openapi.json", describe),
-            web.get(access.SIGN_IN, access.sign_in, allow_head=False),
-            web.post(access.SIGN_IN, access.sign_in),
+            web.get(SIGN_IN, access.sign_in, allow_head=False),
+            web.post(SIGN_IN, access.sign_in),
             web.post("/sign-out", access.sign_out),
             *(web.get(path, partial(respond, view)) for view in VIEWS for path in (view.path, view.api_path)),
         ]

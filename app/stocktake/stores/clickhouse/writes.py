@@ -1,6 +1,7 @@
 """The one path by which records reach the tables."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import pyarrow as pa
@@ -8,7 +9,7 @@ import pyarrow as pa
 from stocktake.inventory.fold import Accepted, newest_of_each_content
 from stocktake.inventory.kinds import KINDS
 from stocktake.inventory.record import MODES, SNAPSHOT, Reception
-from stocktake.inventory.rows import blocks, month_of
+from stocktake.inventory.rows import blocks
 from stocktake.stores.clickhouse import shards
 from stocktake.stores.clickhouse.connection import ClickHouse, external
 from stocktake.stores.clickhouse.schema import Generation
@@ -17,27 +18,27 @@ _NO_RECEPTION = Reception()
 _MAX_STAMP_LENGTH = 256  # The stamp has no limit on the wire.
 
 _RECORD_COLUMNS: dict[str, Callable[[Accepted], Any]] = {
-    "tenant_id": lambda each: each.record.origin.tenant_id,
-    "agent_id": lambda each: each.record.origin.agent_id,
+    "tenant_id": attrgetter("record.origin.tenant_id"),
+    "agent_id": attrgetter("record.origin.agent_id"),
     "kind": lambda each: KINDS[each.record.kind].number,
-    "collected_at": lambda each: each.collected_at,
-    "position": lambda each: each.position,
+    "collected_at": attrgetter("collected_at"),
+    "position": attrgetter("position"),
     "mode": lambda each: MODES.index(each.record.mode) + 1,
-    "record_id": lambda each: each.record.record_id,
-    "items": lambda each: each.content.listed,
+    "record_id": attrgetter("record.record_id"),
+    "items": attrgetter("content.listed"),
     "managers": lambda each: each.content.entries.managers(each.content.rows),
-    "digest": lambda each: each.digest,
-    "month": month_of,
-    "partition": lambda each: each.partition,
-    "offset": lambda each: each.offset,
-    "received_at": lambda each: each.received_at,
-    "hostname": lambda each: each.record.origin.host.hostname,
-    "ip": lambda each: each.record.origin.host.ip,
-    "os": lambda each: each.record.origin.host.os,
-    "architecture": lambda each: each.record.origin.host.architecture,
-    "collector": lambda each: each.record.collection.collector,
-    "source": lambda each: each.record.collection.source,
-    "sequence": lambda each: each.record.collection.sequence,
+    "digest": attrgetter("digest"),
+    "month": attrgetter("month"),
+    "partition": attrgetter("partition"),
+    "offset": attrgetter("offset"),
+    "received_at": attrgetter("received_at"),
+    "hostname": attrgetter("record.origin.host.hostname"),
+    "ip": attrgetter("record.origin.host.ip"),
+    "os": attrgetter("record.origin.host.os"),
+    "architecture": attrgetter("record.origin.host.architecture"),
+    "collector": attrgetter("record.collection.collector"),
+    "source": attrgetter("record.collection.source"),
+    "sequence": attrgetter("record.collection.sequence"),
     "gateway": lambda each: (each.record.reception or _NO_RECEPTION).gateway[:_MAX_STAMP_LENGTH],
     "batch_id": lambda each: (each.record.reception or _NO_RECEPTION).batch_id[:_MAX_STAMP_LENGTH],
 }
@@ -90,7 +91,7 @@ def forget_position(store: ClickHouse, target: Generation, partition: int) -> No
 def _new_to_history(store: ClickHouse, target: Generation, accepted: Sequence[Accepted]) -> list[Accepted]:
     """Ask the store each time. A cache would be wrong after a restore."""
     wanted = {
-        (each.digest, month_of(each)): each
+        (each.digest, each.month): each
         for each in accepted
         if each.content.entries.kind.has_history and each.content.listed
     }

@@ -4,8 +4,9 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from stocktake.registry.audit import Auditor, Finding
-from stocktake.registry.contract import Event
+from stocktake.registry.contract import EVENT_ID_PREFIX, Event
 from stocktake.registry.export import StoredEvent
+from stocktake.registry.listing import EVENT_FIELDS
 from stocktake.stores.postgres.connection import Connection
 from stocktake.stores.postgres.rows import EVENT_COLUMNS, SELECT_EVENTS, from_row
 
@@ -63,16 +64,24 @@ async def appended_after(connection: Connection, tenant_id: str, sequence: int) 
             yield from_row(row)
 
 
-async def current_assets(connection: Connection, tenant_id: str | None) -> AsyncIterator[StoredEvent]:
-    """Yield the head of every chain, by tenant and asset."""
-    query = f"""SELECT tenant_id, array_agg(DISTINCT asset_id ORDER BY asset_id) FROM asset_registry_events
-                WHERE {_OF_TENANT} GROUP BY tenant_id ORDER BY tenant_id"""
-    for tenant, asset_ids in await connection.rows(query, tenant_id):
-        for start in range(0, len(asset_ids), _PAGE):
-            async with connection.transaction(keep=False):
-                rows = await connection.rows(_HEAD_EVENTS, tenant, asset_ids[start : start + _PAGE])
-            for row in sorted(rows, key=lambda row: row["asset_id"]):
-                yield from_row(row)
+async def head_rows(
+    connection: Connection,
+    tenants: Sequence[str] | None,
+    after: Sequence[str] = ("", ""),
+    limit: int | None = None,
+) -> list[dict[str, Any]]:
+    """List the head of each chain whose tenant and asset are past `after`, in that order."""
+    fields = (f"$5 || event_hash AS {name}" if name == "event_id" else name for name in EVENT_FIELDS)
+    query = f"""SELECT head.* FROM (
+            SELECT DISTINCT tenant_id, asset_id FROM asset_registry_events
+            WHERE ($1::text[] IS NULL OR tenant_id = ANY($1)) AND (tenant_id, asset_id) > ($2, $3)
+            ORDER BY tenant_id, asset_id LIMIT $4
+        ) AS chain, LATERAL (
+            SELECT {", ".join(fields)} FROM asset_registry_events
+            WHERE tenant_id = chain.tenant_id AND asset_id = chain.asset_id ORDER BY position DESC LIMIT 1
+        ) AS head ORDER BY chain.tenant_id, chain.asset_id"""
+    async with connection.transaction(keep=False):
+        return list(map(dict, await connection.rows(query, tenants, *after, limit, EVENT_ID_PREFIX)))
 
 
 async def chains(

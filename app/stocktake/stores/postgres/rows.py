@@ -8,6 +8,7 @@ from msgspec import Raw
 from stocktake.registry.canonical import Dialect
 from stocktake.registry.contract import EVENT_ID_PREFIX, Event
 from stocktake.registry.export import StoredEvent
+from stocktake.registry.host_node import external_id
 from stocktake.registry.plan import Plan
 
 EVENT_COLUMNS = (
@@ -25,6 +26,7 @@ EVENT_COLUMNS = (
     "payload_hash",
     "merkle_leaf_hash",
     "payload",
+    "external_id",
 )
 SELECT_EVENTS = f"SELECT {', '.join(EVENT_COLUMNS)} FROM asset_registry_events"
 
@@ -47,12 +49,13 @@ def to_rows(plan: Plan, dialect: Dialect, first_sequence: int) -> Iterator[tuple
             event.payload_hash,
             event.merkle_leaf_hash,
             bytes(event.payload),
+            external_id(event),
         )
 
 
 def from_row(row: Any) -> StoredEvent:
     fields = dict(row)
-    place = fields.pop("sequence"), fields.pop("position"), fields.pop("tombstone")
+    place = [fields.pop(name) for name in ("sequence", "position", "tombstone", "external_id")]
     dialect, payload = Dialect(fields.pop("dialect")), Raw(fields.pop("payload"))
     event = Event(**fields, event_id=EVENT_ID_PREFIX + fields["event_hash"], payload=payload)
-    return StoredEvent(*place, dialect, event)
+    return StoredEvent._make([*place, dialect, event])
