@@ -79,6 +79,8 @@ class Downloads:
         argv.append("org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies")
         with tempfile.TemporaryDirectory() as project:
             Path(project, "pom.xml").write_text(_POM)
+            # Java ignores HOME, and a service account's own home may be missing or read-only.
+            argv.append(f"-Dmaven.repo.local={Path(project, 'repository')}")
             self._fetch(KAFKA, target, Launch(argv, project, env))
 
     def _conda(self, cache: Path, name: str) -> Path:
