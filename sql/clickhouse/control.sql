@@ -21,3 +21,14 @@ CREATE TABLE IF NOT EXISTS clusters (
     name String
 ) ENGINE = ReplacingMergeTree ORDER BY first_generation
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
+
+-- The last event that `registry record` appended for each tenant. Kept apart from Postgres, it shows when
+-- that was restored from a backup, after which recording would fork chains that other sites already have.
+CREATE TABLE IF NOT EXISTS last_recorded (
+    site_id String,
+    tenant_id String,
+    asset_id String,
+    event_hash String,  -- Empty once its loss has been accepted.
+    at DateTime64(9, 'UTC')
+) ENGINE = ReplacingMergeTree(at) ORDER BY (site_id, tenant_id)
+SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;

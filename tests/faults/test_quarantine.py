@@ -1,14 +1,15 @@
 """Bad records: refused whole, listed, and offered again."""
 
 import asyncio
+import random
 import time
 
 import pytest
 
-from stocktake.errors import RefusedError
+from stocktake.errors import RefusedError, SetupError, UnavailableError
 from stocktake.streams import quarantine_index
 from stocktake.streams.broker import admin_client
-from stocktake.streams.publisher import Publisher
+from stocktake.streams.publisher import Outgoing, Publisher
 from stocktake.streams.quarantine import copy_of, read_entries
 from stocktake.streams.sink import Message, Refusal
 from stocktake.streams.topics import INVENTORY, INVENTORY_QUARANTINE, create_topics
@@ -173,6 +174,20 @@ def test_a_message_too_large_for_any_copy_is_listed_and_never_called_redriven(sc
 
     assert done.returncode == 1 and "Offered 0 messages" in done.stderr and "too large" in done.stderr
     assert "only on its own topic" in scene.quarantined()[98, 5].detail
+
+
+async def test_a_producer_goes_on_after_the_broker_refuses_one_batch(harmed_stack):
+    def message(value):
+        return [Outgoing(b"web-1", value, {})]
+
+    async with Publisher(harmed_stack.broker) as publisher:
+        [first] = await publisher.publish(INVENTORY_QUARANTINE, message(b"before"))
+        with pytest.raises(SetupError):
+            await publisher.publish(INVENTORY_QUARANTINE, message(random.Random(0).randbytes(7 << 20)))
+        with pytest.raises(UnavailableError):  # Its numbering is now out of step.
+            await publisher.publish(INVENTORY_QUARANTINE, message(b"after"))
+        [last] = await publisher.publish(INVENTORY_QUARANTINE, message(b"after"))
+    assert last.offset == first.offset + 1
 
 
 @pytest.mark.slow

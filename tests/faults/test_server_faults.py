@@ -238,16 +238,19 @@ def test_a_gap_that_opens_under_a_running_worker_is_reported(scene):
 
 
 @pytest.mark.slow
-def test_a_topic_that_is_made_anew_is_read_from_its_start(scene):
+@pytest.mark.parametrize(("before", "after"), [(600, 60), (60, 1500)], ids=["shorter", "longer"])
+def test_a_topic_that_is_made_anew_is_read_from_its_start(scene, before, after):
+    scene.delete_topic(INVENTORY)
+    asyncio.run(create_topics(scene.stack.broker))
     worker = scene.worker()
-    scene.send(scene.records(600))
+    scene.send(scene.records(before))
     scene.check()
     with frozen(worker.pid):
         scene.delete_topic(INVENTORY)
         asyncio.run(create_topics(scene.stack.broker))
         scene.unplaced, scene.good = list(scene.good.values()), {}
-        places = scene.send()
-    wait_until(lambda: scene.count("asset_inventory_records") == len(scene.unplaced) + 60, 120)
+        places = scene.send(scene.records(after))
+    wait_until(lambda: scene.count("asset_inventory_records") == len(scene.unplaced) + after, 60)
     assert min(offset for _, offset in places) == 0
     scene.check()
 

@@ -44,6 +44,12 @@ def test_files_as_people_save_them_give_the_same_items(workers, tenant, tmp_path
     assert {row["name"] for row in workers.json("find", "*", "--tenant", tenant)} == {"café"}
 
 
+def test_a_gzipped_pipe_is_read_like_a_file(workers, tenant):
+    piped = gzip.compress(lines(*(record(tenant, agent, [package("a")]) for agent in "ab")).encode())
+    assert "Sent 2 records" in workers.run("send", "-", input=piped).stderr
+    assert agents(workers, tenant) == ["a", "b"]
+
+
 def test_bad_records_are_named_by_file_line_and_field_and_the_rest_are_sent(workers, tenant, tmp_path):
     now = time.time_ns()
     file = tmp_path / "scans.jsonl"

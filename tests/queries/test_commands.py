@@ -7,10 +7,11 @@ import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
+from stocktake.errors import InputError
 from stocktake.inventory.kinds import KINDS
 from stocktake.inventory.question import Question
 from stocktake.inventory.record import RETIRE_COLLECTOR
-from stocktake.stores.clickhouse import overview
+from stocktake.stores.clickhouse import overview, search
 from stocktake.stores.clickhouse.assets import assets
 from stocktake.stores.clickhouse.search import find
 from stocktake.times import DAY, SECOND, format_time
@@ -116,6 +117,28 @@ def test_overview_counts_systems_and_scan_ages(fleet):
     serving = [asset for asset in assets(fleet.inventory, ["acme"]) if not asset.retired]
     ages = {label: hosts for label, hosts in overview.scan_ages(serving) if hosts}
     assert ages == {"under 1 h": 4, "under 7 d": 1, "unknown": 3}
+
+
+@pytest.mark.parametrize("kind", ["package", "process"])
+def test_more_matches_than_the_limit_are_refused_and_never_cut_short(tables, monkeypatch, kind):
+    items = [{"name": f"p{number}"} | ({"pid": number} if kind == "process" else {}) for number in range(3)]
+    tables.deliver([scan(agent, items, kind=kind) for agent in "ab"] * 2)
+    monkeypatch.setattr(search, "MAX_MATCHES", 6)
+    assert len(find(tables.inventory, None, Question("p*", kind=KINDS[kind])).matches) == 6
+    monkeypatch.setattr(search, "MAX_MATCHES", 5)
+    with pytest.raises(InputError, match="over 5 items match"):
+        find(tables.inventory, None, Question("p*", kind=KINDS[kind]))
+
+
+def test_agents_of_one_name_in_two_tenants_are_read_together_and_kept_apart(tables):
+    held = {("acme", "a"): "1", ("acme", "b"): "2", ("zeta", "a"): "3", ("zeta", "c"): "4"}
+    tables.deliver(
+        scan(agent, [{"name": name}], tenant=owner, kind=kind)
+        for (owner, agent), name in held.items()
+        for kind in ("package", "process")
+    )
+    exported = map(json.loads, tables.run("export", "--format", "jsonl").stdout.splitlines())
+    assert [((row["tenant_id"], row["agent_id"]), row["name"]) for row in exported] == [*held.items()] * 2
 
 
 def test_find_searches_other_kinds(tables):

@@ -39,6 +39,7 @@ def test_a_rebuild_gives_the_workers_rows_and_undoes_damage(site):
     settle(site)
     site.end_spawned()
     before = everything(site.clickhouse)
+    changes = site.json("changes")
     query(site, "ALTER TABLE asset_inventory_g1 UPDATE version = 'wrong' WHERE 1 SETTINGS mutations_sync = 1")
 
     done = rebuild(site)
@@ -46,6 +47,7 @@ def test_a_rebuild_gives_the_workers_rows_and_undoes_damage(site):
     assert done.stderr == "Rebuilt the inventory: replayed 48 records.\n"
     assert everything(site.clickhouse) == before
     assert current(site.clickhouse) == current_packages(records)
+    assert site.json("changes") == changes and len(changes) == 7 * len(AGENTS)
     assert generations(site) == ["holdings_g2"]
 
 
@@ -248,3 +250,6 @@ def test_bundles_are_replayed_in_the_order_they_came_across_partitions(servers):
     assert first.stderr == "Rebuilt the registry: replayed 8 bundles, quarantined 1.\n"
     assert asyncio.run(stored_state(servers.postgres, "acme")) == before and before[0] == 8
     assert count_messages(servers, BUNDLE_QUARANTINE) == 1
+
+    again = servers.run("rebuild", "--registry")  # The store is level from the start.
+    assert "replayed 8 bundles" in again.stderr

@@ -186,3 +186,9 @@ async def test_a_lost_bundle_is_named_even_if_its_last_event_is_one_of_ours(data
     later, _ = seal([theirs], Dialect.DEFAULT, tenant_id="t", producer_id="other-site", after=lost)
 
     assert (await apply(verify(later), database)).missing_bundle == lost.bundle_hash
+
+
+async def test_a_failover_in_which_no_server_has_the_wanted_role_is_an_outage(database):
+    with pytest.raises(UnavailableError):
+        async with open_registry(f"{database}?target_session_attrs=standby"):
+            pass

@@ -2,6 +2,9 @@
 
 import re
 
+from tests.registry.making import run_sql
+from tests.support.records import package, publish, record, settle
+
 STATUS = """Package: curl
 Status: install ok installed
 Architecture: amd64
@@ -63,3 +66,30 @@ def test_a_host_converted_from_a_bundle_is_never_recorded(workers, tenant):
     workers.run("registry", "record", "--tenant", tenant)
 
     assert [row["external_id"] for row in workers.json("registry", "show", "--tenant", tenant)] == ["ours"]
+
+
+def test_a_restored_registry_is_not_extended_until_its_exports_are_back(workers, tenant, database, tmp_path):
+    def run(*arguments, **options):
+        return workers.run(*arguments, env={"STOCKTAKE_POSTGRES": database}, **options)
+
+    def upgrade(version):
+        publish(workers, [record(tenant, "web-1", [package("curl", version)])])
+        settle(workers)
+        return run("registry", "record", "--tenant", tenant, check=False)
+
+    def restore():
+        run_sql(database, "ALTER TABLE asset_registry_events DISABLE TRIGGER append_only")
+        run_sql(database, "DELETE FROM asset_registry_events WHERE position > 1")
+
+    assert upgrade("1").returncode == upgrade("2").returncode == 0
+    run("bundle", "export", "--tenant", tenant, "--output", tmp_path)
+    restore()
+    refused = upgrade("3")
+    assert refused.returncode == 1 and "bundle apply" in refused.stderr
+    assert len(run_sql(database, "SELECT FROM asset_registry_events")) == 1
+
+    run("bundle", "apply", tmp_path)
+    assert "1 updated" in upgrade("3").stderr
+    restore()
+    assert "1 updated" in run("registry", "record", "--tenant", tenant, "--accept-loss").stderr
+    assert "1 updated" in upgrade("4").stderr

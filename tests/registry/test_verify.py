@@ -104,3 +104,10 @@ def test_the_command_verifies_without_loading_a_driver_and_names_the_bad_file():
     assert [row["file"] for row in json.loads(done.stdout)] == [str(files[0])]
     assert "bad-event-id.1.json: refused: events[" in done.stderr
     assert not {"asyncpg", "faust", "aiokafka", "clickhouse_driver"} & set(done.stderr.split())
+
+
+def test_a_bundle_of_too_many_values_is_refused_before_it_is_parsed(monkeypatch):
+    monkeypatch.setattr("stocktake.registry.parse._MAX_VALUES", 100)
+    with pytest.raises(BundleRefusedError) as refusal:
+        verify(b"[%b]" % (b"0," * 100))
+    assert refusal.value.reason == "too_large"

@@ -20,8 +20,11 @@ def registry() -> None:
 
 @registry.command()
 @tenant_filter
+@click.option(
+    "--accept-loss", is_flag=True, help="After a restore, go on without events that were never exported."
+)
 @with_settings
-def record(settings: "Settings", tenant: str | None) -> None:
+def record(settings: "Settings", tenant: str | None, accept_loss: bool) -> None:
     """Append an event for each host that changed or was retired.
 
     A host that has not changed gets one too, if it still reports and its last is over 25 days old.
@@ -38,7 +41,9 @@ def record(settings: "Settings", tenant: str | None) -> None:
     async def record_all() -> Counter[str]:
         with inventory_of(settings) as inventory:
             async with open_registry(settings.postgres) as store:
-                return await recording.record(inventory, store, tenants(tenant), time.time_ns())
+                return await recording.record(
+                    inventory, store, tenants(tenant), time.time_ns(), accept_loss=accept_loss
+                )
 
     tally = asyncio.run(record_all())
     unchanged = tally.pop(recording.UNCHANGED, 0)

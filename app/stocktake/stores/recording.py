@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import groupby
 
+from stocktake.errors import InputError
 from stocktake.inventory.changes import Entry
 from stocktake.inventory.kinds import KINDS
 from stocktake.registry.bridge import next_event
@@ -17,11 +18,14 @@ from stocktake.registry.host_node import (
     SharedItem,
     shared_item,
 )
+from stocktake.stores.clickhouse import last_recorded
 from stocktake.stores.clickhouse.assets import Asset, assets
 from stocktake.stores.clickhouse.catalog import MOST_REMEMBERED
 from stocktake.stores.clickhouse.holdings import contents
 from stocktake.stores.clickhouse.hosts import batches, hosts
+from stocktake.stores.clickhouse.last_recorded import Mark
 from stocktake.stores.clickhouse.reads import AssetKey, Inventory, Tenants, read_ahead
+from stocktake.stores.postgres import reads
 from stocktake.stores.postgres.registry import Registry
 
 UNCHANGED = "unchanged"
@@ -29,18 +33,40 @@ UNCHANGED = "unchanged"
 _HOSTS_AT_ONCE = 100  # About 200,000 packages in memory, and a short hold on the tenant's lock.
 
 
-async def record(inventory: Inventory, registry: Registry, tenants: Tenants, now: int) -> Counter[str]:
+async def record(
+    inventory: Inventory, registry: Registry, tenants: Tenants, now: int, *, accept_loss: bool = False
+) -> Counter[str]:
     """Return how many events of each type were appended, and how many hosts needed none."""
+    await _require_nothing_lost(inventory, registry, tenants, accept_loss)
     tally: Counter[str] = Counter()
     own = [asset for asset in assets(inventory, tenants) if asset.collector != BUNDLE_COLLECTOR]
     for _, nodes in read_ahead(partial(_nodes, inventory, registry.site_id), batches(own, _HOSTS_AT_ONCE)):
+        marks = []
         for tenant_id, group in groupby(nodes, key=lambda node: node.tenant_id):
             of_tenant = list(group)
             asset_ids = [node.asset_id for node in of_tenant]
             events = await registry.extend(tenant_id, asset_ids, partial(_events, of_tenant, now))
             tally.update(event.event_type for event in events)
             tally[UNCHANGED] += len(of_tenant) - len(events)
+            marks += [Mark(tenant_id, event.asset_id, event.event_hash) for event in events[-1:]]
+        last_recorded.write(inventory, registry.site_id, marks)
     return tally
+
+
+async def _require_nothing_lost(
+    inventory: Inventory, registry: Registry, tenants: Tenants, accept: bool
+) -> None:
+    marks = last_recorded.read(inventory, registry.site_id, tenants)
+    lost = [mark for mark in marks if not await reads.has_event(registry.connection, *mark)]
+    if lost and not accept:
+        error = InputError(
+            f"the registry has lost events that were recorded for the tenant {lost[0].tenant_id}, "
+            "as after a restore, so recording could fork chains that other sites have"
+        )
+        error.add_note("First `stocktake bundle apply` every bundle that was exported since the backup.")
+        error.add_note("If this still shows, the rest were never exported: go on with --accept-loss.")
+        raise error
+    last_recorded.write(inventory, registry.site_id, (mark._replace(event_hash="") for mark in lost))
 
 
 def _events(nodes: Sequence[HostNode], now: int, heads: dict[str, Event]) -> list[Event]:

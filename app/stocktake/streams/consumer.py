@@ -16,7 +16,7 @@ from faust.transport.drivers.aiokafka import Consumer
 from faust.types import TP
 
 from stocktake.streams.polls import Bounds, Poll, poll_once
-from stocktake.streams.sink import Positions
+from stocktake.streams.sink import Positions, RestartError
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,7 @@ class RunConsumer(Consumer):
         super().__init__(*arguments, **options)
         self._placed_for: object = None
         self._delivered: dict[int, int] = {}
+        self._commits: dict[int, int] = {}  # What the broker had for each partition when we last knew.
         self._last_poll: Poll | None = None
         self._asked_ends: dict[TopicPartition, int] = {}
 
@@ -79,16 +80,28 @@ class RunConsumer(Consumer):
         return None
 
     async def commit_positions(self, positions: Mapping[int, int]) -> bool:
-        offsets = {
-            tp: positions[tp.partition] for tp in self._kafka.assignment() if tp.partition in positions
-        }
+        """Also call it with none, now and then, since it notices a topic that was made anew or restored."""
+        assigned = list(self._kafka.assignment())
+        offsets = {tp: positions[tp.partition] for tp in assigned if tp.partition in positions}
         try:
+            await self._in_thread(self._require_commits_kept(assigned))
             if offsets:
                 await self._in_thread(self._kafka.commit(offsets))
-        except (KafkaError, IllegalStateError) as error:
-            log.info("the commit will be tried again", extra={"cause": repr(error)})
+        except (KafkaError, IllegalStateError, TimeoutError) as error:
+            if offsets:
+                log.info("the commit will be tried again", extra={"cause": repr(error)})
             return False
+        self._commits |= {tp.partition: offset for tp, offset in offsets.items()}
         return True
+
+    async def _require_commits_kept(self, assigned: list[TopicPartition]) -> None:
+        """Such a topic may have grown past our place in the old one, and then nothing else shows it."""
+        expected = dict(self._commits)
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            kept = await self._kafka._coordinator.fetch_committed_offsets(assigned)
+        for tp in assigned:
+            if (kept[tp].offset if tp in kept else 0) < expected.get(tp.partition, 0):
+                raise RestartError(f"the broker has forgotten how far partition {tp.partition} was read")
 
     async def leave_group(self) -> None:
         self.flow_active = False
@@ -140,8 +153,9 @@ class RunConsumer(Consumer):
         if self._placed_for is not assignment:
             # The store first: another worker could take it past bounds that were read before an outage.
             held = await self.read_positions()
-            starts = await self.choose_starts(held, await self._in_thread(_bounds(kafka, partitions)))
-            self._delivered = dict(starts)
+            bounds = await self._in_thread(_bounds(kafka, partitions))
+            self._commits = {number: each.committed for number, each in bounds.items()} | self._commits
+            self._delivered = dict(await self.choose_starts(held, bounds))
 
             async def seek() -> None:
                 for tp in partitions:

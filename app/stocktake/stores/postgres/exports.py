@@ -23,8 +23,8 @@ async def cursor_after(registry: Registry, envelope: Envelope) -> Cursor:
             f"this registry lacks {lacking:,} of that bundle's {len(envelope.events):,} events"
         )
         error.add_note(
-            "If it was restored from a backup, `stocktake bundle apply` the bundles exported since then "
-            "before you run `stocktake registry record`, and export again."
+            "If it was restored from a backup, `stocktake bundle apply` the bundles exported since then, "
+            "and export again."
         )
         raise error
     rows = await registry.connection.rows(

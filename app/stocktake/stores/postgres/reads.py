@@ -50,6 +50,13 @@ async def stored_hashes(connection: Connection, tenant_id: str, events: Sequence
     return {found for row in rows for found in row if found}
 
 
+async def has_event(connection: Connection, tenant_id: str, asset_id: str, event_hash: str) -> bool:
+    query = (
+        "SELECT true FROM asset_registry_events WHERE tenant_id = $1 AND asset_id = $2 AND event_hash = $3"
+    )
+    return bool(await connection.value(query, tenant_id, asset_id, event_hash))
+
+
 async def last_sequence(connection: Connection, tenant_id: str) -> int:
     query = "SELECT sequence FROM asset_registry_events WHERE tenant_id = $1 ORDER BY sequence DESC LIMIT 1"
     return int(await connection.value(query, tenant_id) or 0)
