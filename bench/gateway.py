@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import numpy as np
 import psutil
 from aiokafka import TopicPartition
 
+from bench import go
 from bench.fleet import Fleet
 from bench.race import Load, run_go_projector
 from stocktake.gateway.authority import authority_files, load_authority
@@ -39,20 +39,9 @@ _PROTOS = {"event": "envelope", "ingest": "ingest", "inventory": "inventory"}
 
 
 def build_client() -> Path:
-    if not shutil.which("go"):
-        raise SystemExit("the Go client needs `go` on PATH")
-    build = Path(__file__).parents[1] / "build/go-client"
-    shutil.copytree(Path(__file__).parent / "peers/go-client", build, dirs_exist_ok=True)
     files = {f"seagull/{package}/v1/{name}.proto": package for package, name in _PROTOS.items()}
-    options = ["--plugin=./protoc-gen-go", "--go_out=.", "--go_opt=module=client"]
-    options += [f"--go_opt=M{file}=client/{package}" for file, package in files.items()]
-    for command in (
-        ["go", "build", "-o", "protoc-gen-go", "google.golang.org/protobuf/cmd/protoc-gen-go"],
-        [sys.executable, "-m", "grpc_tools.protoc", f"-I{SCHEMAS}", *options, *files],
-        ["go", "build", "-o", "go-client", "."],
-    ):
-        subprocess.run(command, cwd=build, check=True, env=os.environ | {"GOFLAGS": "-buildvcs=false"})
-    return build / "go-client"
+    packages = [f"--go_opt=M{file}=client/{package}" for file, package in files.items()]
+    return go.build("go-client", "client", f"-I{SCHEMAS}", *packages, *files)
 
 
 def enroll_fleet(stack: Stack, directory: Path, hosts: int, at: int) -> Load:

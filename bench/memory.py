@@ -1,23 +1,17 @@
 """A worker's peak memory: for a backlog, for ten times that backlog, and while its store is down."""
 
 import time
-from pathlib import Path
 
 import click
 
 from bench import race
 from bench.fleet import Fleet
+from bench.timing import peak_mib
 from stocktake.stores.clickhouse.connection import ClickHouse
 from tests.support.records import settle
 from tests.support.stack import Stack
 
 _HOSTS, _DAYS = 500, 4
-
-
-def _peak_mib(pid: int) -> int:
-    """The kernel's own high-water mark, which misses no peak between samples."""
-    fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    return int(fields["VmHWM"].split()[0]) >> 10
 
 
 def _report(name: str, items: int, mib: int) -> None:
@@ -39,9 +33,9 @@ def _during_outage(hosts: int, seconds: float) -> None:
             load = race.publish(stack, Fleet(hosts).days(10 * _DAYS))
             for half in ("half", "all"):
                 time.sleep(seconds / 2)
-                _report(f"store down: {half} of {seconds:g} s", load.items, _peak_mib(worker.pid))
+                _report(f"store down: {half} of {seconds:g} s", load.items, peak_mib(worker.pid))
         _require_stored(stack, load)
-        _report("store back, caught up", load.items, _peak_mib(worker.pid))
+        _report("store back, caught up", load.items, peak_mib(worker.pid))
 
 
 @click.command()
@@ -54,7 +48,7 @@ def main(scale: float, outage: float) -> None:
             load = race.publish(stack, Fleet(hosts).days(times * _DAYS))
             worker = stack.worker("inventory")
             _require_stored(stack, load)
-            _report(f"backlog x{times}", load.items, _peak_mib(worker.pid))
+            _report(f"backlog x{times}", load.items, peak_mib(worker.pid))
     _during_outage(hosts, outage)
 
 

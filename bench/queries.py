@@ -10,33 +10,33 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import psutil
 from msgspec import structs
 
+from bench import questions, timing
 from bench.fleet import ADVISORY, Fleet, Scan, encode_items, value_of
 from stocktake.inventory.fold import Folder, month_of_day
-from stocktake.inventory.kinds import PACKAGE
 from stocktake.inventory.question import Question
 from stocktake.inventory.record import Encoding
 from stocktake.inventory.versions import Range
-from stocktake.settings import Settings, default_home
+from stocktake.settings import default_home
 from stocktake.stores.clickhouse import schema, writes
 from stocktake.stores.clickhouse.connection import ClickHouse
 from stocktake.stores.clickhouse.history import changes
-from stocktake.stores.clickhouse.host import view
 from stocktake.stores.clickhouse.reads import Inventory
 from stocktake.stores.clickhouse.search import find
 from stocktake.stores.clickhouse.trust import assess
 from stocktake.times import DAY
+from stocktake.tuning import collect_less_often
+from tests.support.stack import Stack
 
 HOSTS, DAYS, HOSTS_PER_WRITE = 10_000, 30, 100
 UNMERGED_SHARE = 0.2
 MAX_EXPORT_GROWTH = 1.5  # Of memory, from a tenth of the lines to the end.
-QUESTION = Question(ADVISORY, Range.parse("<3.0.11-1~deb12u2"))
+QUESTION = Question(ADVISORY, Range.parse(questions.RANGE))
 # It leaves the range to the client, and is not charged for that.
 FINAL = f"""SELECT tenant_id, agent_id, name, version FROM (
     SELECT tenant_id, agent_id, max(scanned_at) AS line FROM asset_inventory_scans${{g}}
@@ -116,13 +116,6 @@ def timed(work, runs=5):
     return statistics.median(times), result
 
 
-def host_page(store):
-    inventory, agent = Inventory(store), "host-00007"
-    [assessed] = assess(inventory, None, [agent])
-    timeline = changes(inventory, None, time.time_ns() - DAYS * DAY, agents=[agent])
-    return [*view(inventory, assessed.asset, PACKAGE).items, *timeline]
-
-
 def export(url, expected_lines):
     """Run the command. Return its lines, and its greatest memory up to a tenth of them and to the end."""
     command = [sys.executable, "-m", "stocktake", "export", "--kind", "package"]
@@ -140,18 +133,20 @@ def export(url, expected_lines):
     return early, peak
 
 
-def measure(url, store, hosts):
+def measure(stack, url, store, hosts):
     fleet = load_month(url, store, hosts)
     final_ms, rows = timed(lambda: Inventory(store).query(FINAL, {}))
     print(f"{'':36}{'rows':>10}{'ms':>9}{'of FINAL':>10}  target")
     print(f"{'plain FINAL query':36}{len(rows):>10,}{final_ms:>9.0f}")
     verdicts = []
 
-    def report(label, work, limit=None, runs=5):
+    def judge(ms, limit):
+        verdicts.append("" if limit is None else f"{limit}: {'met' if ms <= limit * final_ms else 'MISSED'}")
+        return verdicts[-1]
+
+    def report(label, work, limit=None, runs=9):
         ms, found = timed(work, runs)
-        verdict = "" if limit is None else f"{limit}: {'met' if ms <= limit * final_ms else 'MISSED'}"
-        verdicts.append(verdict)
-        print(f"{label:36}{len(found):>10,}{ms:>9.0f}{ms / final_ms:>10.2f}  {verdict}")
+        print(f"{label:36}{len(found):>10,}{ms:>9.0f}{ms / final_ms:>10.2f}  {judge(ms, limit)}")
         return found
 
     def search(**options):
@@ -162,9 +157,14 @@ def measure(url, store, hosts):
     if not listed or listed != sorted(row for row in rows if QUESTION.versions.contains(row[3], "dpkg")):
         sys.exit("find and the FINAL query disagree")
     report("find, with first seen", lambda: search(first_seen=True), runs=3)
-    report("one host's page", lambda: host_page(store), 0.1)
     report("a day's changes", lambda: changes(Inventory(store), None, time.time_ns() - DAY), 2, runs=3)
     report("assets, with flags", lambda: assess(Inventory(store), None), runs=3)
+
+    env = stack.env | {"STOCKTAKE_CLICKHOUSE": url}
+    timing.heading("As a user meets them")
+    timing.time_commands(questions.COMMANDS, env)
+    page_ms = timing.time_pages(stack, questions.PAGES, env)[questions.HOST_PAGE].seconds * 1000
+    print(f"\n{'one host, as a page':46}{page_ms:>9.0f}{page_ms / final_ms:>10.2f}  {judge(page_ms, 0.1)}")
 
     lines = hosts * fleet.group(0).scan(0, 0).items
     ms, (early, peak) = timed(lambda: export(url, lines), runs=1)
@@ -184,14 +184,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="targets bind only at 1")
     scale = parser.parse_args().scale
-    home = Path(os.environ.get("STOCKTAKE_HOME") or default_home())
+    collect_less_often()  # As the command and the web server do.
+    stack = Stack(os.environ.get("STOCKTAKE_HOME") or default_home())
     database = f"bench_{uuid.uuid4().hex[:12]}"
-    url = f"{Settings(home).clickhouse.rpartition('/')[0]}/{database}"
+    url = f"{stack.clickhouse.rpartition('/')[0]}/{database}"
     schema.migrate(url)
     with ClickHouse(url) as store:
         try:
-            met = measure(url, store, max(round(HOSTS * scale), 10))
+            met = measure(stack, url, store, max(round(HOSTS * scale), 10))
         finally:
+            stack.end_spawned()
             store.query(f"DROP DATABASE {database} SYNC")
     sys.exit(0 if met or scale < 1 else 1)
 

@@ -1,8 +1,6 @@
 """Run the worker and its peers over one topic, each into a database of its own, and check their rows."""
 
 import asyncio
-import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,12 +12,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
-from pathlib import Path
 from string import Template
 from urllib.parse import urlsplit
 
 import psutil
 
+from bench import go
 from bench.fleet import Scan
 from stocktake.errors import UnavailableError
 from stocktake.stores.clickhouse import schema
@@ -32,7 +30,6 @@ from stocktake.streams.topics import INVENTORY
 from stocktake.times import SECOND
 from tests.support.stack import COMMAND, Stack
 
-_PEERS = Path(__file__).parent / "peers"
 _GIVE_UP_SECONDS = 900
 # The worker less the tables behind history and search, to tell what those cost.
 _NO_HISTORY = """
@@ -140,9 +137,9 @@ def run_stocktake(stack: Stack, load: Load, *, history: bool = True) -> Result:
 
 
 def run_go_projector(stack: Stack, load: Load) -> Result:
-    program, group = _go_projector(), f"go-{uuid.uuid4().hex}"
+    program, group = go.build("go-projector", "baseline", "-I.", "inventory.proto"), f"go-{uuid.uuid4().hex}"
     with scratch_database(stack) as url:
-        _run_script(url, (_PEERS / "go-projector/tables.sql").read_text())
+        _run_script(url, (go.PEERS / "go-projector/tables.sql").read_text())
         worker = subprocess.Popen([program, "-broker", stack.broker, "-clickhouse", url, "-group", group])
         with _stopping(worker):
             return measure("go-projector", stack, url, group, load, worker, "package_")
@@ -150,7 +147,7 @@ def run_go_projector(stack: Stack, load: Load) -> Result:
 
 def run_kafka_engine(stack: Stack, load: Load) -> Result:
     options, group = connection_options(stack.broker), f"engine-{uuid.uuid4().hex}"
-    script = Template((_PEERS / "kafka-engine/ingest.sql").read_text()).substitute(
+    script = Template((go.PEERS / "kafka-engine/ingest.sql").read_text()).substitute(
         broker=options["bootstrap_servers"][0],
         topic=INVENTORY.name,
         group=group,
@@ -233,19 +230,3 @@ def _run_script(url: str, script: str) -> None:
     with ClickHouse(url) as store:
         for statement in script.split(";\n\n"):
             store.query(statement)
-
-
-@cache
-def _go_projector() -> Path:
-    if not shutil.which("go"):
-        raise SystemExit("the Go projector needs `go` on PATH")
-    build = Path(__file__).parents[1] / "build/go-projector"
-    shutil.copytree(_PEERS / "go-projector", build, dirs_exist_ok=True)
-    options = ["--plugin=./protoc-gen-go", "--go_out=.", "--go_opt=module=baseline"]
-    for command in (
-        ["go", "build", "-o", "protoc-gen-go", "google.golang.org/protobuf/cmd/protoc-gen-go"],
-        [sys.executable, "-m", "grpc_tools.protoc", "-I.", *options, "inventory.proto"],
-        ["go", "build", "-o", "go-projector", "."],
-    ):
-        subprocess.run(command, cwd=build, check=True, env=os.environ | {"GOFLAGS": "-buildvcs=false"})
-    return build / "go-projector"

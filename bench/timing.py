@@ -16,20 +16,23 @@ from tests.support.stack import COMMAND, Stack
 from tests.web.visiting import Site
 
 _LAUNCHER = [sys.executable, "-I", "-S", Path(__file__).with_name("launcher.py")]
-_REPEAT_SECONDS, _MOST_REPEATS = 2, 7
+_REPEAT_SECONDS, _FEWEST_REPEATS, _MOST_REPEATS = 2, 3, 9
 
 
 class Cost(NamedTuple):
     seconds: float
     cpu: float
     peak_mib: float
+    first: float | None = None  # Seconds, where it was repeated.
 
     def __str__(self) -> str:
-        return f"{self.seconds:9.3f}{self.cpu:7.2f}{self.peak_mib:6.0f}"
+        return f"{self.seconds:9.3f}{self.cpu:7.2f}{self.peak_mib:6.0f}" + (
+            f"{self.first:8.3f}" if self.first else ""
+        )
 
 
 def heading(title: str) -> None:
-    print(f"\n{title:66}{'seconds':>9}{'CPU':>7}{'MiB':>6}", flush=True)
+    print(f"\n{title:66}{'seconds':>9}{'CPU':>7}{'MiB':>6}{'first':>8}", flush=True)
 
 
 def show(label: str, cost: Cost) -> None:
@@ -53,14 +56,20 @@ def visit(pid: int, url: str, token: str = "", tls: ssl.SSLContext | None = None
     server, times = psutil.Process(pid), []
     Path(f"/proc/{pid}/clear_refs").write_text("5")  # Forgets the peak.
     cpu = sum(server.cpu_times()[:2])
-    while sum(times) < _REPEAT_SECONDS and len(times) < _MOST_REPEATS:
+    while len(times) < _FEWEST_REPEATS or (sum(times) < _REPEAT_SECONDS and len(times) < _MOST_REPEATS):
         started = time.monotonic()
         with urlopen(Request(url, headers={"Authorization": f"Bearer {token}"}), context=tls) as response:
             while response.read(1 << 20):
                 pass
         times.append(time.monotonic() - started)
-    peak_kib = int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
-    return Cost(statistics.median(times), (sum(server.cpu_times()[:2]) - cpu) / len(times), peak_kib >> 10)
+    return Cost(
+        statistics.median(times), (sum(server.cpu_times()[:2]) - cpu) / len(times), peak_mib(pid), times[0]
+    )
+
+
+def peak_mib(pid: int) -> int:
+    """The kernel's own high-water mark, which misses no peak between samples."""
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) >> 10
 
 
 def time_pages(stack: Stack, paths: Iterable[str], env: Mapping[str, str] | None = None) -> dict[str, Cost]:

@@ -1,13 +1,19 @@
-"""Settings of the process itself, for commands that move large buffers between threads."""
+"""Settings of the process itself."""
 
+import gc
 import os
 import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
+def collect_less_often() -> None:
+    """At Python's own pace, collecting garbage took half the time of a long listing."""
+    gc.set_threshold(50_000, 20, 20)
+
+
 def tune_for_streaming() -> None:
-    """Call it before Arrow is imported."""
+    """For commands that move large buffers between threads. Call it before Arrow is imported."""
     import ctypes
     import platform
 

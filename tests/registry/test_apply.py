@@ -17,6 +17,11 @@ from tests.registry.making import CASES, VECTORS, bundle, chain, event, run_sql,
 WAITING = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
 
 
+async def site_of(url):
+    async with open_registry(url) as registry:
+        return registry.site_id
+
+
 async def waiting_backends(url, count):
     async with asyncio.timeout(120):
         while len(rows := await sql(url, WAITING)) < count:
@@ -155,17 +160,17 @@ def test_migrating_twice_at_once_makes_one_site_and_a_broken_schema_is_named(new
         return await asyncio.gather(postgres.migrate(url), postgres.migrate(url))
 
     with pytest.raises(SetupError, match="stocktake migrate"):
-        asyncio.run(postgres.check_schema(url))
+        asyncio.run(site_of(url))
     nothing, everything = sorted(asyncio.run(twice()))
     assert nothing == [] and "001_asset_registry" in everything
     run_sql(url, "ALTER TABLE asset_registry_events DROP tombstone")
     with pytest.raises(SetupError, match="tombstone"):
-        asyncio.run(postgres.check_schema(url))
+        asyncio.run(site_of(url))
 
 
 async def test_a_wrong_password_is_not_an_outage(stack):
     with pytest.raises(SetupError) as caught:
-        await postgres.check_schema(re.sub(r":[^:@]*@", ":hunter2@", stack.postgres))
+        await site_of(re.sub(r":[^:@]*@", ":hunter2@", stack.postgres))
     assert "hunter2" not in str(caught.value)
 
 

@@ -1,6 +1,5 @@
 """The `stocktake` command. A command imports what it needs when it runs, so that the rest start fast."""
 
-import gc
 import os
 import sys
 from importlib import import_module
@@ -9,6 +8,7 @@ from typing import NoReturn
 import click
 
 from stocktake.errors import InputError, SettingsError, SetupError, UnavailableError
+from stocktake.tuning import collect_less_often
 
 EXIT_REFUSED, EXIT_USAGE, EXIT_UNREACHABLE = 1, 2, 3
 
@@ -85,7 +85,7 @@ class _WithoutPandas:
 
 def main() -> None:
     sys.meta_path.insert(0, _WithoutPandas())
-    gc.set_threshold(50_000, 20, 20)  # At Python's own pace, collecting took half the time of a long listing.
+    collect_less_often()
     try:
         stocktake(prog_name="stocktake")
     except InputError as error:

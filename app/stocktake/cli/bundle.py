@@ -172,7 +172,8 @@ def export(settings: "Settings", tenant: str, output: str, after: str | None) ->
     import asyncio
     from pathlib import Path
 
-    from stocktake.cli.bundle_files import BundleFiles, write_durably
+    from stocktake import durable
+    from stocktake.cli.bundle_files import BundleFiles
     from stocktake.errors import InputError
     from stocktake.registry.export import Cursor
     from stocktake.stores.postgres import exports
@@ -193,7 +194,7 @@ def export(settings: "Settings", tenant: str, output: str, after: str | None) ->
                 last_hash = made.bundle_hash
                 name = f"{prefix}-{made.first_sequence:012}-{last_hash.removeprefix('sha256:')[:12]}.json"
                 Path(output).mkdir(parents=True, exist_ok=True)
-                write_durably(Path(output, name), made.data)
+                durable.write(Path(output, name), made.data, durable.PUBLIC)
                 say(f"Wrote {Path(output, name)}: {counted(made.event_count, 'event')}.")
             if last and last_hash == cursor.bundle_hash:
                 say("Nothing was appended since that bundle.")

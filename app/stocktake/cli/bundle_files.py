@@ -105,24 +105,6 @@ def read_bytes(path: str, max_bytes: int = MAX_FILE_BYTES) -> bytes:
         return _read_limited(file, max_bytes)
 
 
-def write_durably(path: Path, data: bytes) -> None:
-    """Never leave part of a bundle under its name, even if the drive is pulled."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
 def _read_limited(file: BinaryIO, max_bytes: int) -> bytes:
     size = os.fstat(file.fileno()).st_size
     require_size(size, max_bytes)

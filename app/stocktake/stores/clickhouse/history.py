@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -48,19 +48,9 @@ def with_history(kind: Kind | None) -> list[Kind]:
     return [kind] if kind else KINDS_WITH_HISTORY
 
 
-def changes(
-    inventory: Inventory,
-    tenants: Tenants,
-    since: int,
-    *,
-    until: int | None = None,
-    agents: Sequence[str] | None = None,
-    kind: Kind | None = None,
-    seen_within: int | None = None,
-    retired: bool = False,
-) -> list[Change]:
-    """What the scans from `since` to `until`, both included, showed to have changed. Newest first."""
-    read = timelines(inventory, tenants, since, until, agents, kind, seen_within, retired)
+def changes(inventory: Inventory, tenants: Tenants, since: int, **narrowing: Any) -> list[Change]:
+    """What the scans of some `timelines` showed to have changed. Newest first."""
+    read = timelines(inventory, tenants, since, **narrowing)
     found = [
         Change(timeline.host, timeline.kind, step, difference)
         for timeline, step, differences in replayed(inventory, read, since)
@@ -73,13 +63,14 @@ def timelines(
     inventory: Inventory,
     tenants: Tenants,
     since: int,
+    *,
     until: int | None = None,
     agents: Sequence[str] | None = None,
     kind: Kind | None = None,
     seen_within: int | None = None,
     retired: bool = False,
 ) -> list[Timeline]:
-    """Those of assets and kinds whose records since then are not all alike."""
+    """Those whose scans from `since` to `until`, both included, are not all like the one before."""
     where, parameters = scope(tenants, agents)
     parameters |= {"kinds": [each.name for each in with_history(kind)]}
     parameters |= {"horizon": horizon(), "since": since, "until": until or 0}

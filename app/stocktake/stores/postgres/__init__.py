@@ -1,5 +1,5 @@
 """The asset registry in Postgres."""
 
-from stocktake.stores.postgres.schema import check_schema, migrate
+from stocktake.stores.postgres.schema import migrate
 
-__all__ = ["check_schema", "migrate"]
+__all__ = ["migrate"]

@@ -26,12 +26,6 @@ async def migrate(url: str) -> list[str]:
     return [path.stem for path in pending]
 
 
-async def check_schema(url: str) -> None:
-    """Raise `SetupError`, naming the migration, table or column that is missing."""
-    async with connect(url) as connection:
-        await require_schema(connection)
-
-
 async def require_schema(connection: Connection) -> str:
     """Check the schema, and return the site id."""
     if pending := await _pending(connection):
