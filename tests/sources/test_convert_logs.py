@@ -1,5 +1,6 @@
 """How `convert` hands logs to the osquery converter, whose own rules are tested apart."""
 
+import gzip
 import json
 import signal
 import subprocess
@@ -8,7 +9,10 @@ import time
 
 import pytest
 
+from stocktake.sources import osquery
+from stocktake.sources.osquery.runs import CAUGHT_UP
 from tests.sources.converting import run
+from tests.sources.test_osquery import deb, events
 
 STARTED = int(time.time()) - 3600
 
@@ -94,3 +98,19 @@ def test_an_odd_stamp_costs_at_most_its_own_line(tmp_path):
     result = run(tmp_path / "log", "--home", tmp_path)
 
     assert (result.exit_code, names(result.items())) == (1, ["curl"])
+
+
+def test_a_log_that_begins_inside_its_first_list_takes_the_rest_from_the_files_before_it(tmp_path):
+    first = events("q", 0, 0, map(deb, "abcd"))
+    later = events("q", 9, 1, [deb("e")])
+    (tmp_path / "r.log.2.gz").write_bytes(gzip.compress((snapshot("other", "x") + first[0]).encode()))
+    (tmp_path / "r.log.1").write_text("".join(first[1:3]))
+    (log := tmp_path / "r.log").write_text("".join([first[3], *later]))
+
+    result = run(log, "--home", tmp_path)
+
+    assert (result.exit_code, result.agents) == (0, {"osquery-web"})
+    assert (result.records[-1]["mode"], names(result.records[-1]["items"])) == ("snapshot", list("abcde"))
+    followed = osquery.follow(log, poll_seconds=0)
+    assert list(iter(followed.__next__, CAUGHT_UP)) == first + later
+    followed.close()

@@ -1,6 +1,8 @@
 import json
 import re
 import time
+from itertools import groupby, pairwise
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -49,10 +51,10 @@ class Importer:
     def __init__(self, home):
         self.home, self.errors, self.records = home, [], []
 
-    def __call__(self, lines, command_lines=False, **options):
+    def __call__(self, lines, **options):
         self.report = Report(self.errors.append)
         options = Options(self.home, **options)
-        found = osquery.convert(lines, "log", options, self.report, command_lines=command_lines)
+        found = osquery.convert(lines, "log", options, self.report)
         records = [json.loads(json_form.encode(record)) for record in found]
         self.records += records
         return records
@@ -182,13 +184,54 @@ def test_one_agent_id_is_not_given_to_two_hosts(convert):
     assert "second host" in convert.errors[0]
 
 
-def test_runs_share_a_record_once_the_output_would_outgrow_the_input(convert, monkeypatch):
+def test_a_renamed_host_is_a_new_asset_or_under_one_agent_id_starts_afresh(convert):
+    before = snapshot("debs", 0, [deb("a")]) + snapshot("pips", 0, [pip("x")])
+    after = snapshot("debs", 9, [deb("b")], host="renamed")
+    assert [(each["origin"]["agent_id"], *outline([each])) for each in convert(before + after)] == [
+        ("osquery-web", ("snapshot", "a", "x")),
+        ("osquery-renamed", ("snapshot", "b")),
+    ]
+
+    convert(before, agent="one")
+    (record,) = convert(after, agent="one")
+    assert outline([record]) == [("snapshot", "b")]
+    assert (record["origin"]["agent_id"], record["origin"]["host"]["hostname"]) == ("one", "renamed")
+    assert not convert.errors
+
+
+def test_a_long_log_keeps_every_step_and_writes_upgrades_as_deltas(convert, monkeypatch):
     monkeypatch.setattr(converter, "FREE_ITEMS", 0)
-    log = snapshot("q", 0, [deb(f"p{number}") for number in range(500)])
-    for number in range(200):
-        log += events("q", number + 1, number + 1, removed=[deb(f"p{number}")])
-    assert len(convert(log)) < 10
-    assert convert.current() == {f"p{number}" for number in range(200, 500)}
+    log = snapshot("q", 0, [deb("a"), deb("b"), deb("c")])
+    log += events("q", 1, 1, [deb("a", "2")], [deb("a")]) + events("q", 2, 2, removed=[deb("b")])
+    log += events("q", 3, 3, [deb("a", "3")], [deb("a", "2")]) + events(
+        "q", 4, 4, [deb("c", "2")], [deb("c")]
+    )
+    assert outline(convert(log)) == [
+        ("snapshot", "a", "b", "c"),
+        ("delta", "a"),
+        ("snapshot", "a", "c"),
+        ("delta", "a"),
+        ("snapshot", "a", "c"),
+    ]
+
+
+@settings(max_examples=150)
+@given(st.lists(st.sets(st.tuples(st.sampled_from("ab"), st.sampled_from("123")), min_size=1), min_size=1))
+def test_each_state_of_a_long_log_can_be_read_back(tmp_path_factory, states):
+    def rpms(packages):
+        return [{"name": name, "version": version, "release": ""} for name, version in packages]
+
+    states = [state for state, _ in groupby(states)]
+    log = snapshot("q", 0, rpms(states[0]))
+    for at, (old, new) in enumerate(pairwise(states), 1):
+        log += batch("q", at, at, rpms(new - old), rpms(old - new))
+    with mock.patch.object(converter, "FREE_ITEMS", 0):
+        records = Importer(tmp_path_factory.mktemp("home"))(log)
+    held = set()
+    for record, expected in zip(records, states, strict=True):
+        listed = {(item["name"], item["version"]) for item in record["items"]}
+        held = listed | {each for each in held if record["mode"] == "delta" and each[0] not in dict(listed)}
+        assert held == expected
 
 
 def test_a_list_too_long_for_one_record_is_split(convert):

@@ -7,7 +7,6 @@ head to `_convert_file` or, for a JSON document, the key that marks it to `_Mark
 """
 
 import io
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -49,7 +48,7 @@ def convert(paths: Iterable[str], options: Options, report: Report) -> Iterator[
         try:
             # A stray byte refuses a document, but must not cost a log its other lines.
             with open_text(path, errors="surrogateescape") as stream:
-                yield from _convert_file(stream, name, options, report)
+                yield from _convert_file(stream, path, options, report)
         except InputError as error:
             report.drop(name, str(error).removeprefix(f"{name}: "))
         except OSError as error:
@@ -65,27 +64,17 @@ def follow(paths: Sequence[str], options: Options, report: Report) -> Iterator[R
             is_plain = file.read(1) not in (b"\x1f", b"\xfe", b"\xff")  # Neither gzip nor UTF-16.
         if not is_plain or (head.strip() and not osquery.recognises(head)):
             raise InputError(f"{path}: --follow reads only result logs as osquery writes them")
-    lines = osquery.follow(*paths)
-    return osquery.convert(lines, ", ".join(paths), options, report, command_lines=options.command_lines)
+    return osquery.convert(osquery.follow(*paths), ", ".join(paths), options, report)
 
 
 def _files(paths: Iterable[str], report: Report) -> Iterator[str]:
     for path in paths:
         if path == STANDARD_INPUT or not Path(path).is_dir():
             yield path
-        elif found := sorted(_files_under(path, report), key=_oldest_rotation_first):
+        elif found := sorted(_files_under(path, report), key=osquery.oldest_first):
             yield from found
         else:
             report.drop(path, "holds no files")
-
-
-def _oldest_rotation_first(path: str) -> tuple[str, float]:
-    """By name, except that results.log comes after results.log.2.gz, .1 and -20270101, which it once was."""
-    if numbered := re.fullmatch(r"(.*\.log)\.(\d{1,4})(\.gz)?", path):
-        return numbered[1], -int(numbered[2])
-    if dated := re.fullmatch(r"(.*\.log)[-.](\d{8})(\.gz)?", path):
-        return dated[1], int(dated[2])
-    return path, math.inf
 
 
 def _files_under(top: str, report: Report) -> Iterator[str]:
@@ -106,14 +95,15 @@ def _files_under(top: str, report: Report) -> Iterator[str]:
                 report.drop(str(entry), "is neither a file nor a plain folder; name it to read it")
 
 
-def _convert_file(stream: TextIO, name: str, options: Options, report: Report) -> Iterable[Record]:
+def _convert_file(stream: TextIO, path: str, options: Options, report: Report) -> Iterable[Record]:
+    name = display_name(path)
     head = stream.read(_HEAD_CHARACTERS)
     start = head.lstrip()
     if not start:
         raise InputError("is empty")
     if osquery.recognises(head):
-        lines = _lines(head, stream, name, report)
-        return osquery.convert(lines, name, options, report, command_lines=options.command_lines)
+        earlier = osquery.start_of_list(path, start.partition("\n")[0])
+        return osquery.convert(_lines(head, stream, name, report), name, options, report, earlier=earlier)
     if start.startswith("{"):
         return _convert_json(_whole(head, stream).encode(), name, options, report)
     if start.startswith("<") and cyclonedx_xml.recognises(_STRAY_BYTE.sub("?", start)):

@@ -2,8 +2,9 @@
 
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from itertools import chain
 from tempfile import TemporaryFile
 
 from stocktake.errors import InputError
@@ -19,40 +20,40 @@ from stocktake.times import SECOND
 
 COLLECTOR = "osquery"
 
-# Two lines of a log can call for a snapshot of thousands of items. So that output grows no faster than
-# input, each row read pays for two items written; when that is spent, runs share a later record.
+# Two lines of a log can call for a snapshot of thousands of items. Once this many have been written,
+# a run that only upgrades packages goes as a delta, which says the same in few.
 FREE_ITEMS = 200_000
-_ITEMS_PER_ROW = 2
-_ITEMS_PER_RECORD = 30
 
 _UNIX_TIME = re.compile(r'"unixTime"\s*:\s*"?([0-9]{1,10})\b')
 _NOBODY = ("", "localhost", "localhost.localdomain")
 
 
 def convert(
-    lines: Iterable[str], name: str, options: Options, report: Report, *, command_lines: bool = False
+    lines: Iterable[str], name: str, options: Options, report: Report, *, earlier: Sequence[str] = ()
 ) -> Iterator[Record]:
-    """Yield a log's records. Write each out before asking for the next: state is saved after the last."""
+    """Yield a log's records. Write each out before asking for the next: state is saved after the last.
+
+    `earlier` are lines that come before the log's first.
+    """
+    lines = chain(earlier, lines)
     with closing(State(options.home)) as state:
-        conversion = _Conversion(name, options, report, state, command_lines)
+        conversion = _Conversion(name, options, report, state)
         if options.collected_at is not None:
             lines = conversion.shifted(iter(lines), options.collected_at)
-        for run in RunReader(name, report, command_lines=command_lines).read(lines):
+        for run in RunReader(name, report, command_lines=options.command_lines).read(lines, 1 - len(earlier)):
             yield from conversion.take(run) if run else conversion.rest()
     if not conversion.has_inventory:
         raise InputError("holds no rows of the osquery tables that describe inventory")
 
 
 class _Conversion:
-    def __init__(
-        self, name: str, options: Options, report: Report, state: State, command_lines: bool
-    ) -> None:
+    def __init__(self, name: str, options: Options, report: Report, state: State) -> None:
         self.has_inventory = False
         self._name = name
         self._options = options
         self._report = report
         self._state = state
-        self._command_lines = command_lines
+        self._command_lines = options.command_lines
         self._shift = 0
         self._credit = FREE_ITEMS
         self._origins: dict[str, Origin | None] = {}
@@ -95,13 +96,12 @@ class _Conversion:
         if holding.host != run.host or (kind is PROCESS and holding.has_command_lines != self._command_lines):
             holding.queries.clear()
             holding.host, holding.has_command_lines = run.host, self._command_lines
-        self._credit += _ITEMS_PER_ROW * (len(run.added) + len(run.removed))
         # Records of one instant unite, so a second's runs wait for each other.
         if holding.is_changed and run.time > holding.time and key in self._owed:
-            if self._credit > 0 and self._date(holding) > time.time_ns() - kind.retention:
-                yield from self._records(kind, holding, origin)
+            if self._date(holding) > time.time_ns() - kind.retention:
+                yield from self._records(kind, holding, origin, may_abridge=self._credit <= 0)
             else:
-                self._report.skipped["passing states, which the host's next record takes in"] += 1
+                self._report.skipped["states older than their records are kept"] += 1
         outcome = holding.apply(run)
         self._owed[key] = origin
         if outcome is Outcome.TOO_LATE:
@@ -133,15 +133,18 @@ class _Conversion:
         self._credit = FREE_ITEMS
         self._state.commit()
 
-    def _records(self, kind: Kind, holding: Holding, origin: Origin) -> list[Record]:
-        items = holding.items(kind)
+    def _records(
+        self, kind: Kind, holding: Holding, origin: Origin, *, may_abridge: bool = False
+    ) -> list[Record]:
+        upgrades = holding.upgrades() if may_abridge else []
+        items = upgrades or holding.items(kind)
         due_at = self._date(holding)
         if holding.is_changed:
             holding.sent_at = max(due_at, holding.sent_at + 1)
         elif due_at != holding.due_at:
             holding.sent_at = due_at
         holding.due_at, holding.is_changed = due_at, False
-        self._credit -= len(items) + _ITEMS_PER_RECORD
+        self._credit -= len(items)
         records = compose(
             kind,
             items,
@@ -149,7 +152,7 @@ class _Conversion:
             collected_at=holding.sent_at,
             collector=COLLECTOR,
             source=" ".join(sorted(holding.queries)),
-            complete=holding.is_complete() and (bool(items) or holding.has_lost_all()),
+            complete=not upgrades and holding.is_complete() and (bool(items) or holding.has_lost_all()),
         )
         if records:
             self._report.converted["osquery record"] += len(records)

@@ -9,98 +9,16 @@ import msgspec
 from msgspec import Struct, field
 
 from stocktake.inventory.kinds import MAX_RECORD_BYTES, PACKAGE, PROCESS, Item, Kind
+from stocktake.sources.osquery.query import PackageId, Query, Rows, Trust, package_ids
 from stocktake.sources.osquery.runs import End, Run
-from stocktake.sources.osquery.tables import TABLES
 
 _RENAMED_AFTER_SECONDS = 30 * 86_400
-
-Rows = dict[bytes, int]  # With a count, since rows that differ only in unused columns give one item.
-
-
-class Trust(Enum):
-    PARTIAL = auto()  # The log began after the query did.
-    BROKEN = auto()  # A run, or part of one, is missing.
-    STARTED = auto()  # A counter of 0, which osquery has also written on mere differences.
-    FULL = auto()
 
 
 class Outcome(Enum):
     APPLIED = auto()
     REPEATED = auto()
     TOO_LATE = auto()  # Older than all that is held of its query.
-
-
-class Query(Struct, gc=False):
-    """The last run stays apart from the rows before it, so that more of its lines can come in any order."""
-
-    table: str
-    columns: tuple[str, ...]
-    first_time: int
-    time: int = -1
-    epoch: int = 0
-    counter: int = -1
-    is_snapshot: bool = False
-    end: End = End.SEEN
-    is_damaged: bool = False
-    trust_before: Trust = Trust.PARTIAL
-    new_epoch: bool = False
-    is_superseded: bool = False  # Its rows are out of date, and another query lists the same.
-    before: Rows = field(default_factory=dict)
-    added: Rows = field(default_factory=dict)
-    removed: Rows = field(default_factory=dict)
-
-    @property
-    def starts_over(self) -> bool:
-        """A difference never adds a row that is held, nor does a first run remove one."""
-        if self.is_snapshot or not TABLES[self.table].kind.identity:
-            return self.is_snapshot or bool(self.added)
-        if self.counter != 0 or self.removed:
-            return False
-        return self.new_epoch or not self.before or not self.before.keys().isdisjoint(self.added)
-
-    @property
-    def trust(self) -> Trust:
-        if self.added and not TABLES[self.table].kind.identity:
-            return Trust.FULL  # The table has one row.
-        if self.is_damaged or self.end is End.CUT:
-            return Trust.BROKEN
-        if self.starts_over:
-            return Trust.FULL if self.is_snapshot and self.end is End.SEEN else Trust.STARTED
-        if self.trust_before is Trust.FULL and not self.removed.keys() <= self.before.keys():
-            return Trust.BROKEN
-        return self.trust_before
-
-    @property
-    def has_failed(self) -> bool:
-        return not (TABLES[self.table].may_be_empty or self.added or self.rows())
-
-    def rows(self) -> Rows:
-        """Until a new list is known to be whole, what the old one had stays."""
-        if self.starts_over:
-            listed = self.added if self.trust is Trust.FULL else self.before | self.added
-            if self.is_snapshot and self.removed:  # By the later word of a differential query.
-                return {row: count for row, count in listed.items() if row not in self.removed}
-            return listed
-        return _apply(self.before.copy(), self.removed, self.added)
-
-    def begin(self, run: Run) -> None:
-        trust, follows = self.trust, run.epoch == self.epoch and run.counter == self.counter + 1
-        if self.is_superseded:
-            self.before, self.is_superseded, trust = {}, False, Trust.BROKEN
-        elif self.starts_over:
-            is_confirmed = trust is Trust.STARTED and follows and not self.is_snapshot
-            self.before = self.added if is_confirmed else self.rows()
-            trust = Trust.FULL if is_confirmed else trust
-        else:
-            _apply(self.before, self.removed, self.added)
-        # A counter that stays at 0, or is absent, cannot show a gap. Nor can one that follows a snapshot.
-        may_follow = run.epoch == self.epoch and (run.counter <= 0 or self.is_snapshot)
-        if self.time >= 0 and not (follows or may_follow):
-            trust = Trust.BROKEN
-        self.trust_before = Trust.PARTIAL if trust is Trust.STARTED else trust
-        self.new_epoch = run.epoch != self.epoch
-        self.time, self.epoch, self.counter = run.time, run.epoch, run.counter
-        self.is_snapshot, self.end, self.added, self.removed = run.is_snapshot, run.end, {}, {}
 
 
 class Holding(Struct, gc=False):
@@ -112,6 +30,8 @@ class Holding(Struct, gc=False):
     due_at: int = 0
     sent_at: int = 0
     is_changed: bool = False
+    upgraded: list[bytes] = field(default_factory=list)  # The new rows, if upgrades are all that changed.
+    shared_ids: set[PackageId] | None = None  # Those of several rows, if they have been counted.
 
     @property
     def row_count(self) -> int:
@@ -128,11 +48,12 @@ class Holding(Struct, gc=False):
         if query is None or (run.table and run.table.name != query.table):
             assert run.table
             query = self.queries[run.query] = Query(run.table.name, tuple(sorted(run.columns)), run.time)
+        trust = query.trust
         if place > (query.time, query.epoch, query.counter) or run.is_snapshot != query.is_snapshot:
             query.begin(run)
             was = None
         else:
-            was = (query.added, query.removed, query.trust)
+            was = (query.added, query.removed, trust)
         query.added, query.removed = _unite(query.added, run.added), _unite(query.removed, run.removed)
         query.is_damaged = run.is_damaged
         if query.end is not End.SEEN:
@@ -140,6 +61,10 @@ class Holding(Struct, gc=False):
         if was == (query.added, query.removed, query.trust):
             return Outcome.REPEATED
         self._reconcile(query)
+        if was is None and query.trust is trust and query.only_upgrades():
+            self.upgraded = [] if self.is_changed else list(query.added)
+        else:
+            self.upgraded, self.shared_ids = [], None
         self.time, self.is_changed = max(self.time, run.time), True
         return Outcome.APPLIED
 
@@ -163,11 +88,22 @@ class Holding(Struct, gc=False):
         queries = sorted(self._counting(), key=lambda query: query.time)
         rows = list(chain.from_iterable(query.rows() for query in queries))
         are_apart = kind in (PACKAGE, PROCESS) and len({query.table for query in queries}) == len(queries)
-        if are_apart and len(rows) <= kind.max_items and sum(map(len, rows)) < MAX_RECORD_BYTES // 2:
-            # `compose` looks inside items only to split a scan, so these need not be decoded.
-            return cast(list[Item], list(map(msgspec.Raw, rows)))
+        if are_apart and _fit_one_record(kind, rows):
+            return _undecoded(rows)
         items: list[Item] = msgspec.json.decode(b"[%b]" % b",".join(rows))
         return items if are_apart else _merge(kind, items)
+
+    def upgrades(self) -> list[Item]:
+        """Items that, as a delta, say all that changed since the last record. Empty if no delta can."""
+        if not self.upgraded:
+            return []
+        if self.shared_ids is None:
+            rows = chain.from_iterable(Counter(query.rows()).elements() for query in self._counting())
+            self.shared_ids = {each for each, count in Counter(package_ids(rows)).items() if count > 1}
+        # A record must list every version of a package that it names.
+        if self.shared_ids and not self.shared_ids.isdisjoint(package_ids(self.upgraded)):
+            return []
+        return _undecoded(self.upgraded) if _fit_one_record(PACKAGE, self.upgraded) else []
 
     def _counting(self) -> list[Query]:
         return [query for query in self.queries.values() if not query.is_superseded]
@@ -185,13 +121,13 @@ class Holding(Struct, gc=False):
                 other.is_superseded = is_renamed or other.trust is Trust.BROKEN
 
 
-def _apply(rows: Rows, removed: Rows, added: Rows) -> Rows:
-    for row, count in removed.items():
-        if (left := rows.pop(row, 0) - count) > 0:
-            rows[row] = left
-    for row, count in added.items():
-        rows[row] = rows.get(row, 0) + count
-    return rows
+def _fit_one_record(kind: Kind, rows: list[bytes]) -> bool:
+    return len(rows) <= kind.max_items and sum(map(len, rows)) < MAX_RECORD_BYTES // 2
+
+
+def _undecoded(rows: list[bytes]) -> list[Item]:
+    """`compose` looks inside items only to split a scan, so those that fit one record can stay JSON."""
+    return cast(list[Item], list(map(msgspec.Raw, rows)))
 
 
 def _unite(held: Rows, rows: list[bytes]) -> Rows:

@@ -5,30 +5,20 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import lru_cache
-from time import gmtime
-from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from stocktake.errors import RefusedError
-from stocktake.inventory.compose import tidy_item
 from stocktake.inventory.json_form import DECODE_ERRORS
-from stocktake.inventory.kinds import LATEST_TIME
 from stocktake.sources.conversion import Report
-from stocktake.sources.host.spelling import whole_number
 from stocktake.sources.osquery.tables import TABLES, Table, recognise
-from stocktake.times import SECOND
+from stocktake.sources.osquery.tidying import Columns, Tidier
 
 CAUGHT_UP = ""  # Among the lines of a live log: there is no more for now.
 
-_CACHED_ROWS = 50_000
 _NAMED_FAULTS = 20
 _RESULT_KEY = re.compile(r'"(?:columns|snapshot|diffResults)"\s*:\s*[\[{"]')
 _STAMP_KEY = re.compile(r'"(?:hostIdentifier|unixTime|calendarTime)"\s*:')
-
-Columns = dict[str, Any]
 
 
 class _Differences(Struct, gc=False):
@@ -96,30 +86,27 @@ class RunReader:
         self._name = name
         self._report = report
         self._faults = 0
-        self._items: dict[Table, dict[tuple[Any, ...], bytes]] = {table: {} for table in TABLES.values()}
-        self._reads = {
-            table: [
-                name for name in f"{table.needs} {table.reads}".split() if name != "cmdline" or command_lines
-            ]
-            for table in TABLES.values()
+        self._number = 0  # Of the line being read.
+        self._tidiers = {
+            table: Tidier(table, self._drop, command_lines=command_lines) for table in TABLES.values()
         }
 
-    def read(self, lines: Iterable[str]) -> Iterator[Run | None]:
+    def read(self, lines: Iterable[str], first_number: int = 1) -> Iterator[Run | None]:
         """Yield each run, and None wherever the input rests. A run that then goes on is yielded again."""
         # A host runs one query at a time, though an aggregated log mixes the lines of many hosts.
         unfinished: dict[str, Run] = {}
         fresh: dict[str, Run] = {}  # Those with lines that no yield has covered.
         broken = ""  # The line before, if it could not be read.
-        number = 0
+        self._number = first_number - 1
         for text in lines:
             if text == CAUGHT_UP:
                 yield from _rest(fresh, End.INPUT)
                 continue
-            number += 1
+            self._number += 1
             try:
                 line = _DECODE(text)
             except (*DECODE_ERRORS, UnicodeEncodeError) as error:
-                if (retried := self._read_again(text, number, error)) is None:
+                if (retried := self._read_again(text, error)) is None:
                     broken += text[:4096] if text.strip() and len(broken) < 1 << 16 else ""
                     continue
                 line = retried
@@ -138,7 +125,7 @@ class RunReader:
                 or run.counter != line.counter
                 or run.epoch != line.epoch
             ):
-                if not self._is_result(line, number):
+                if not self._is_result(line):
                     continue
                 if run:
                     del unfinished[host]
@@ -146,7 +133,9 @@ class RunReader:
                     run.end = End.SEEN
                     yield run
                 is_snapshot = line.snapshot is not None or action == "snapshot"
-                run = Run(host, line.name, line.unix_time, line.epoch, line.counter, is_snapshot, number)
+                run = Run(
+                    host, line.name, line.unix_time, line.epoch, line.counter, is_snapshot, self._number
+                )
                 if row is None:
                     broken = ""
                     yield self._read_whole(run, line)
@@ -155,10 +144,10 @@ class RunReader:
                 unfinished[host] = run
             broken = ""
             fresh[host] = run
-            self._add(run, [row], run.removed if action == "removed" else run.added, number)
+            self._add(run, [row], run.removed if action == "removed" else run.added)
         yield from _rest(fresh, End.CUT if broken else End.INPUT)
 
-    def _read_again(self, text: str, number: int, error: Exception) -> _Line | None:
+    def _read_again(self, text: str, error: Exception) -> _Line | None:
         """The standard parser takes what msgspec will not, such as half of a surrogate pair."""
         if not (text := text.strip("\ufeff\0\x1a \t\r\n")):
             return None
@@ -166,13 +155,13 @@ class RunReader:
             line = msgspec.convert(json.loads(text, strict=False), _Line, strict=False)
         except (ValueError, RecursionError, msgspec.ValidationError):
             is_cut = text.startswith("{") and not text.endswith("}")
-            self._drop(number, "is cut short" if is_cut else f"is not an osquery result: {error}")
+            self._drop("is cut short" if is_cut else f"is not an osquery result: {error}")
             return None
         for name in ("name", "host_identifier", "hostname"):
             setattr(line, name, getattr(line, name).encode(errors="replace").decode())
         return line
 
-    def _is_result(self, line: _Line, number: int) -> bool:
+    def _is_result(self, line: _Line) -> bool:
         is_event = line.columns is not None and line.action in ("added", "removed", "snapshot")
         is_whole = line.columns is None and (line.snapshot is not None or line.diff_results is not None)
         is_stamped = 0 <= line.unix_time < 2**63 and all(-1 <= n < 2**64 for n in (line.epoch, line.counter))
@@ -181,9 +170,7 @@ class RunReader:
         if line.severity is not None:
             self._report.skipped["lines of osquery's status log"] += 1
         else:
-            self._drop(
-                number, "is not an osquery result: it needs a name, a unixTime, and rows with their action"
-            )
+            self._drop("is not an osquery result: it needs a name, a unixTime, and rows with their action")
         return False
 
     def _read_whole(self, run: Run, line: _Line) -> Run:
@@ -193,63 +180,29 @@ class RunReader:
             (differences.removed, run.removed),
         ):
             if rows and isinstance(rows, list):
-                self._add(run, rows, into, run.line)
+                self._add(run, rows, into)
         return run
 
-    def _add(self, run: Run, rows: list[Columns], into: list[bytes], number: int) -> None:
+    def _add(self, run: Run, rows: list[Columns], into: list[bytes]) -> None:
         if not run.columns:
             run.columns = tuple(rows[0])
             run.table = recognise(run.columns)
+        skipped = self._report.skipped
         if (table := run.table) is None:
-            self._report.skipped[f"rows of {run.query[:80]}, whose columns are of no inventory table"] += len(
-                rows
-            )
+            skipped[f"rows of {run.query[:80]}, whose columns are of no inventory table"] += len(rows)
             return
-        reads, items = self._reads[table], self._items[table]
-        for row in rows:
-            values = tuple(map(row.get, reads))
-            try:
-                item = items[values]
-            except KeyError:
-                if len(items) >= _CACHED_ROWS:
-                    items.clear()
-                item = items[values] = self._tidy(table, values, number)
-            except TypeError:  # A list or an object, which cannot be a key.
-                item = self._tidy(table, values, number)
-            if item and table.install_time:
-                into.append(item[:-1] + _closing_with_time(str(row.get(table.install_time))))
-            elif item:
-                into.append(item)
-            else:
-                self._report.skipped[f"rows of {table.name} that are no {table.kind.name} of the host"] += 1
+        into += (items := self._tidiers[table].items_of(rows))
+        if others := len(rows) - len(items):
+            skipped[f"rows of {table.name} that are no {table.kind.name} of the host"] += others
 
-    def _tidy(self, table: Table, values: tuple[Any, ...], number: int) -> bytes:
-        texts = [
-            value if type(value) is str else str(value) if type(value) is int else "" for value in values
-        ]
-        found = table.read(dict(zip(self._reads[table], texts, strict=True)))
-        try:
-            return msgspec.json.encode(item) if found and (item := tidy_item(table.kind, found)) else b""
-        except RefusedError as error:
-            self._drop(number, f"has a row of {table.name} whose {error.where} {error.rule}")
-            return b""
-
-    def _drop(self, number: int, why: str) -> None:
+    def _drop(self, why: str) -> None:
         self._faults += 1
         if self._faults <= _NAMED_FAULTS:
-            self._report.drop(self._name, f"line {number} {why}")
+            self._report.drop(self._name, f"line {self._number} {why}")
         elif self._faults == _NAMED_FAULTS + 1:
-            self._report.drop(self._name, f"line {number} is bad too; later ones are only counted")
+            self._report.drop(self._name, f"line {self._number} is bad too; later ones are only counted")
         else:
             self._report.dropped += 1
-
-
-@lru_cache(maxsize=1 << 14)
-def _closing_with_time(seconds: str) -> bytes:
-    instant = whole_number(seconds)
-    if not 0 < instant * SECOND <= LATEST_TIME:
-        return b"}"
-    return b',"installed_at":"%d-%02d-%02dT%02d:%02d:%02dZ"}' % gmtime(instant)[:6]
 
 
 def _rest(fresh: dict[str, Run], end: End) -> Iterator[Run | None]:
