@@ -110,6 +110,49 @@ def test_held_packages_count_removed_ones_do_not_and_a_bad_byte_costs_nothing(tm
     assert (modes, names(items)) == (["snapshot"], ["held", "waiting"])
 
 
+@pytest.mark.parametrize("state", ["half-installed", "unpacked", "half-configured"])
+def test_a_package_whose_upgrade_stopped_halfway_is_still_there(tmp_path, state):
+    write(
+        tmp_path,
+        STATUS,
+        stanza("openssl", f"install ok {state}") + stanza("begun", "install ok half-installed"),
+    )
+    write(tmp_path, "var/lib/dpkg/info/openssl.list", "/usr/bin/openssl\n")
+    modes, items, _ = scan(tmp_path)
+    assert (modes, names(items)) == (["snapshot"], ["openssl"])
+
+
+def test_pacman_portage_snaps_and_flatpaks_join_the_snapshot(tmp_path):
+    write(tmp_path, "var/lib/pacman/local/ALPM_DB_VERSION", "9\n")
+    write(tmp_path, "var/lib/pacman/local/xz-1:5.6-1/desc", "%NAME%\nxz\n\n%VERSION%\n1:5.6-1\n\n%DESC%\n\n")
+    for entry in ("font-75dpi-1.0.3_p2-r1", "-MERGING-next-2"):
+        write(tmp_path, f"var/db/pkg/media-fonts/{entry}/SLOT", "0\n")
+    write(tmp_path, "snap/README", "")
+    write(tmp_path, "snap/firefox/7/meta/snap.yaml", "name: firefox\nversion: '133.0'\n")
+    link(tmp_path, "snap/firefox/current", "7")
+    link(tmp_path, "snap/unmounted/current", "3")
+    app = "var/lib/flatpak/app/org.gimp.GIMP"
+    releases = '<?xml version="1.0"?><releases><release date="x" version="3.0"/><release version="2.10"/>'
+    write(tmp_path, f"{app}/x86_64/stable/ab/files/share/metainfo/org.gimp.GIMP.metainfo.xml", releases)
+    link(tmp_path, f"{app}/x86_64/stable/active", "ab")
+    link(tmp_path, f"{app}/current", "x86_64/stable")
+    modes, items, problems = scan(tmp_path)
+    assert (modes, problems) == (["snapshot"], [])
+    assert [(item["manager"], item["name"], item.get("version")) for item in items] == [
+        ("alpm", "xz", "1:5.6-1"),
+        ("portage", "media-fonts/font-75dpi", "1.0.3_p2-r1"),
+        ("snap", "firefox", "133.0"),
+        ("snap", "unmounted", None),
+        ("flatpak", "org.gimp.GIMP", "3.0"),
+    ]
+
+
+def test_a_process_list_that_hides_other_users_is_no_snapshot(monkeypatch):
+    monkeypatch.setattr("psutil.pids", lambda: [os.getpid()])
+    modes, items, (problem,) = scan(None, "process")
+    assert (modes, len(items), "hidden" in problem) == (["delta"], 1, True)
+
+
 def test_distroless_files_and_unmerged_updates_are_read(tmp_path):
     write(tmp_path, f"{STATUS}.d/tzdata", "Package: tzdata\nVersion: 1\n")
     write(tmp_path, f"{STATUS}.d/tzdata.md5sums", "00  usr/share\n")
@@ -118,7 +161,9 @@ def test_distroless_files_and_unmerged_updates_are_read(tmp_path):
     assert names(scan(tmp_path)[1]) == ["tzdata", "b"]
 
 
-@pytest.mark.parametrize("path", [STATUS, RPMDB, "var/lib/rpm/Packages"])
+@pytest.mark.parametrize(
+    "path", [STATUS, RPMDB, "var/lib/rpm/Packages", "var/lib/pacman/local/a-1-1/desc", "usr/lib/opkg/status"]
+)
 def test_an_unreadable_manager_turns_the_rest_into_a_delta(tmp_path, path):
     write(tmp_path, APK, MUSL)
     write(tmp_path, path, b"\x01junk" * 1000)

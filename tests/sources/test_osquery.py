@@ -337,9 +337,10 @@ def test_untidy_values_never_cost_the_row(convert, row, item):
     assert convert(snapshot("q", 0, [row]))[0]["items"] == [item]
 
 
-def test_removed_dpkg_rows_do_not_count(convert):
+def test_removed_dpkg_rows_do_not_count_and_half_upgraded_ones_do(convert):
     rows = [deb("a") | {"status": "install ok installed"}, deb("b") | {"status": "deinstall ok config-files"}]
-    assert outline(convert(snapshot("q", 0, rows))) == [("snapshot", "a")]
+    rows.append(deb("c") | {"status": "install ok half-configured"})
+    assert outline(convert(snapshot("q", 0, rows))) == [("snapshot", "a", "c")]
 
 
 def test_command_lines_come_only_on_request(convert):

@@ -1,84 +1,51 @@
 """Packages of every manager whose database is there."""
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 
-from debian.deb822 import Deb822
-
-from stocktake.errors import InputError
-from stocktake.sources.host.reading import Reading
+from stocktake.sources.host.dpkg import read_dpkg
+from stocktake.sources.host.reading import Reading, damaged_entries
 from stocktake.sources.host.root import Root
 from stocktake.sources.host.rpm import read_rpm
-from stocktake.sources.host.spelling import is_dpkg_installed, whole_number
+from stocktake.sources.host.spelling import portage_package, whole_number
+from stocktake.times import SECOND
 
-_DPKG = "/var/lib/dpkg"
-_DPKG_FIELDS = ["Package", "Status", "Version", "Architecture", "Source", "Maintainer", "Installed-Size"]
 _APK_DATABASES = ("/lib/apk/db/installed", "/usr/lib/apk/db/installed")
 _APK_FIELD = re.compile(r"^([PVAIom]):(.*)", re.MULTILINE)
+_PACMAN_DATABASES = ("/var/lib/pacman/local", "/usr/lib/sysimage/pacman/local")
+_PACMAN_FIELD = re.compile(r"^%([A-Z]+)%\n(.+)", re.MULTILINE)
+_PORTAGE = "/var/db/pkg"
+_PORTAGE_ENTRY = re.compile(r"(\w.*)-([0-9][0-9a-z._]*(?:-r[0-9]+)?)")
+_SNAP_DIRECTORIES = ("/snap", "/var/lib/snapd/snap")
+_SNAP_VERSION = re.compile(r"""^version:[ \t]*['"]?([^\s'"]+)""", re.MULTILINE)
+_FLATPAK = "/var/lib/flatpak"
+_FLATPAK_VERSION = re.compile(r"""<release\s[^<>]*?\bversion=['"]([^'"<>]+)""")  # The newest comes first.
+# Systems whose own packages no reader here can list. A snapshot of the rest would deny that they have any.
+_UNREAD = {
+    "/var/db/xbps": "xbps",
+    "/usr/lib/opkg/status": "opkg",
+    "/var/lib/opkg/status": "opkg",
+    "/var/lib/pkgtools/packages": "pkgtools",
+    "/var/lib/eopkg/package": "eopkg",
+    "/etc/NIXOS": "Nix",
+}
 
 
 def read_packages(root: Root, reading: Reading) -> None:
-    for read in (_read_dpkg, read_rpm, _read_apk):
+    for read in (read_dpkg, read_rpm, _read_apk, _read_pacman, _read_portage, _read_snaps, _read_flatpaks):
         with reading.attempt():
             read(root, reading)
-
-
-def _read_dpkg(root: Root, reading: Reading) -> None:
-    # Distroless images keep a file for each package. Changes that dpkg has yet to merge come last.
-    loose = [f"{_DPKG}/status.d/{name}" for name in root.names(f"{_DPKG}/status.d")]
-    paths = [path for path in loose if not path.endswith(".md5sums")]
-    if root.has(f"{_DPKG}/status") or (not paths and root.names(f"{_DPKG}/info")):
-        paths.append(f"{_DPKG}/status")
-    paths += [f"{_DPKG}/updates/{name}" for name in root.names(f"{_DPKG}/updates") if name.isdigit()]
-
-    latest: dict[tuple[str, str], Deb822] = {}
-    for path in paths:
+    for path, manager in _UNREAD.items():
         with reading.attempt():
-            for stanza in _dpkg_stanzas(root, path):
-                if "/status.d/" in path:
-                    stanza.setdefault("Status", "installed")
-                latest[stanza["Package"], stanza.get("Architecture", "")] = stanza
-    for (name, architecture), stanza in latest.items():
-        if is_dpkg_installed(stanza.get("Status", "")):
-            reading.add(
-                name=name,
-                version=stanza.get("Version"),
-                architecture=architecture,
-                manager="dpkg",
-                source=stanza.get("Source"),
-                vendor=stanza.get("Maintainer"),
-                size_bytes=whole_number(stanza.get("Installed-Size", "")) * 1024,
-                installed_at=_dpkg_install_time(root, name, architecture),
-            )
-
-
-def _dpkg_stanzas(root: Root, path: str) -> Iterator[Deb822]:
-    # Split here, because `Deb822.iter_paragraphs` silently stops at the first damaged stanza.
-    damaged = 0
-    for text in _paragraphs(root.text(path)):
-        stanza = Deb822([line for line in text.split("\n") if not line[:1].isspace()], fields=_DPKG_FIELDS)
-        if stanza.get("Package"):
-            yield stanza
-        else:
-            damaged += 1
-    if damaged:
-        raise InputError(f"{path} is damaged: it has entries that name no package ({damaged:,})")
-
-
-def _dpkg_install_time(root: Root, name: str, architecture: str) -> int | None:
-    """dpkg records no time, but writes a package's list of files when it unpacks it."""
-    with suppress(OSError, ValueError):
-        for stem in (f"{name}:{architecture}", name):
-            if status := root.stat(f"{_DPKG}/info/{stem}.list"):
-                return int(status.st_mtime) * 10**9
-    return None
+            if root.is_file(path) or root.names(path):
+                reading.problems.append(
+                    f"cannot list the packages of {manager} ({path}); convert an SBOM instead"
+                )
 
 
 def _read_apk(root: Root, reading: Reading) -> None:
     if not (path := next(filter(root.has, _APK_DATABASES), None)):
         return
-    entries = [dict(_APK_FIELD.findall(text)) for text in _paragraphs(root.text(path))]
+    entries = [dict(_APK_FIELD.findall(text)) for text in root.paragraphs(path)]
     for entry in entries:
         if entry.get("P") and entry.get("V"):
             reading.add(
@@ -91,10 +58,61 @@ def _read_apk(root: Root, reading: Reading) -> None:
                 size_bytes=whole_number(entry.get("I", "")),
             )
     if damaged := sum(not entry.get("P") for entry in entries):
-        raise InputError(f"{path} is damaged: it has entries that name no package ({damaged:,})")
+        raise damaged_entries(path, damaged)
 
 
-def _paragraphs(text: str) -> list[str]:
-    return [
-        paragraph for paragraph in re.split(r"\n\n+|\n[ \t]+\n(?=Package:|[CP]:)", text) if paragraph.strip()
-    ]
+def _read_pacman(root: Root, reading: Reading) -> None:
+    if not (database := next(filter(root.names, _PACMAN_DATABASES), None)):
+        return
+    for path in (f"{database}/{name}/desc" for name in root.names(database) if name != "ALPM_DB_VERSION"):
+        with reading.attempt():
+            get = dict(_PACMAN_FIELD.findall(root.text(path))).get
+            if not get("NAME"):
+                raise damaged_entries(path, 1)
+            reading.add(
+                name=get("NAME"),
+                version=get("VERSION"),
+                architecture=get("ARCH"),
+                manager="alpm",
+                source=get("BASE"),
+                vendor=get("PACKAGER"),
+                size_bytes=whole_number(get("SIZE", "")),
+                installed_at=whole_number(get("INSTALLDATE", "")) * SECOND,
+            )
+
+
+def _read_portage(root: Root, reading: Reading) -> None:
+    for category in root.names(_PORTAGE):
+        for entry in root.names(f"{_PORTAGE}/{category}"):
+            if found := _PORTAGE_ENTRY.fullmatch(entry):
+                reading.add(**portage_package(f"{category}/{found[1]}", found[2]))
+
+
+def _read_snaps(root: Root, reading: Reading) -> None:
+    """A snap's version is inside its image, which only a running machine has mounted."""
+    currents = {name: f"{place}/{name}/current" for place in _SNAP_DIRECTORIES for name in root.names(place)}
+    for name, current in currents.items():
+        if root.has(current):
+            version = _SNAP_VERSION.search(root.hint(f"{current}/meta/snap.yaml"))
+            # firefox_beta is a second instance of firefox.
+            reading.add(name=name.partition("_")[0], version=version and version[1], manager="snap")
+
+
+def _read_flatpaks(root: Root, reading: Reading) -> None:
+    deployed = (
+        (name, architecture, f"{place}/{name}/{architecture}/{branch}/active")
+        for place in (f"{_FLATPAK}/app", f"{_FLATPAK}/runtime")
+        for name in root.names(place)
+        for architecture in root.names(f"{place}/{name}")
+        if architecture != "current"
+        for branch in root.names(f"{place}/{name}/{architecture}")
+    )
+    for name, architecture, active in deployed:
+        if root.has(active):
+            files = (f"metainfo/{name}.metainfo", f"metainfo/{name}.appdata", f"appdata/{name}.appdata")
+            version = _FLATPAK_VERSION.search(
+                "".join(root.hint(f"{active}/files/share/{each}.xml") for each in files)
+            )
+            reading.add(
+                name=name, version=version and version[1], architecture=architecture, manager="flatpak"
+            )

@@ -41,6 +41,10 @@ class Reading:
             self.problems.append(str(error))
 
 
+def damaged_entries(path: str, count: int) -> InputError:
+    return InputError(f"{path} is damaged: it has entries that cannot be read ({count:,})")
+
+
 def run_program(*arguments: str) -> str:
     """Return a program's output, or raise `InputError` if it failed."""
     try:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -81,6 +82,11 @@ class Root:
             if os.fstat(file.fileno()).st_size > MAX_TEXT_BYTES:
                 raise OSError(errno.EFBIG, f"Larger than {MAX_TEXT_BYTES >> 20} MiB", path)
             return file.read().decode("utf-8-sig", "replace").replace("\r\n", "\n")
+
+    def paragraphs(self, path: str) -> list[str]:
+        """The entries of a package database. A line of only spaces may be part of a description."""
+        parts = re.split(r"\n\n+|\n[ \t]+\n(?=Package:|[CP]:)", self.text(path))
+        return [part for part in parts if part.strip()]
 
     def hint(self, path: str) -> str:
         """The text of a file that holds only optional values, or nothing if it cannot be read."""

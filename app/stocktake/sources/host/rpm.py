@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from stocktake.errors import InputError
-from stocktake.sources.host.reading import Reading, run_program
+from stocktake.sources.host.reading import Reading, damaged_entries, run_program
 from stocktake.sources.host.root import Root
 from stocktake.sources.host.spelling import RPM_KEY, rpm_source, rpm_version, whole_number
 from stocktake.times import SECOND
@@ -105,7 +105,7 @@ def _query_sqlite(copy: Path, path: str) -> Iterator[Header]:
     except sqlite3.Error as error:
         raise InputError(f"{path} is damaged: {error}") from None
     if damaged:
-        raise InputError(f"{path} is damaged: it has entries that cannot be read ({damaged:,})")
+        raise damaged_entries(path, damaged)
 
 
 def _parse_header(blob: bytes) -> Header:

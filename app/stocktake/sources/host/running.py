@@ -83,7 +83,10 @@ def read_hardware(root: Root, reading: Reading) -> None:
 
 
 def read_processes(root: Root, reading: Reading, *, command_lines: bool = False) -> None:
-    for pid in psutil.pids():
+    pids = psutil.pids()
+    if 1 not in pids:
+        reading.problems.append("other users' processes are hidden from this one; run as root")
+    for pid in pids:
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(pid)
             found = process.as_dict(["ppid", "name", "username", "create_time"])

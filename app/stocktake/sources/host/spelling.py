@@ -2,7 +2,15 @@
 
 import ipaddress
 
-_DPKG_INSTALLED = ("installed", "triggers-pending", "triggers-awaited")
+# Files of a package are on the disk in all of these. An upgrade passes through them, and may stop in one.
+_DPKG_PRESENT = (
+    "installed",
+    "triggers-pending",
+    "triggers-awaited",
+    "half-configured",
+    "unpacked",
+    "half-installed",
+)
 SYSTEMD_STATES = {
     "active": "running",
     "reloading": "running",
@@ -18,9 +26,9 @@ def whole_number(text: str) -> int:
     return int(text) if text.isascii() and text.isdigit() and len(text) <= 20 else 0
 
 
-def is_dpkg_installed(status: str) -> bool:
+def is_dpkg_present(status: str) -> bool:
     """Only the last word tells the state. The first (hold, purge) is what someone wants next."""
-    return status.rpartition(" ")[2] in _DPKG_INSTALLED
+    return status.rpartition(" ")[2] in _DPKG_PRESENT
 
 
 def rpm_version(epoch: int, version: str, release: str) -> str:
@@ -30,6 +38,11 @@ def rpm_version(epoch: int, version: str, release: str) -> str:
 def rpm_source(file_name: str) -> str:
     """The name in NAME-VERSION-RELEASE.src.rpm."""
     return file_name.rsplit("-", 2)[0] if file_name.endswith(".rpm") else file_name
+
+
+def portage_package(name: str, version: str) -> dict[str, str]:
+    """The source is the name without its category, so that `find` matches either."""
+    return {"name": name, "version": version, "manager": "portage", "source": name.partition("/")[2]}
 
 
 def os_family(platform: str, like: str) -> str:

@@ -53,7 +53,7 @@ def system_info(row: Row) -> Found:
 
 
 def deb_packages(row: Row) -> Found:
-    if row["status"] and not spelling.is_dpkg_installed(row["status"]):
+    if row["status"] and not spelling.is_dpkg_present(row["status"]):
         return None
     name, _, architecture = row["name"].partition(":")
     return {
@@ -97,7 +97,7 @@ def homebrew_packages(row: Row) -> Found:
 
 
 def portage_packages(row: Row) -> Found:
-    return _package(row["package"], row["version"], "portage")
+    return spelling.portage_package(row["package"], row["version"])
 
 
 def apps(row: Row) -> Found:
