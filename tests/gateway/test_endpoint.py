@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from random import Random
 
 import pytest
 
@@ -138,7 +139,7 @@ async def test_a_snapshot_is_held_back_if_another_part_of_its_scan_is_refused(si
 
 
 async def test_a_damaged_scan_is_dropped_and_the_rest_are_sent(machine, tmp_path):
-    (tmp_path / "spool" / f"{1:020}-user.jsonl").write_text('{"record_id":')
+    (tmp_path / "spool" / f"{1:020}-user.jsonl.gz").write_text('{"record_id":')
 
     assert await machine.run() == 2
     assert len(machine.warnings) == 1
@@ -155,9 +156,22 @@ def test_a_full_spool_drops_history_before_the_newest_scan_of_a_kind(tmp_path):
         assert sum(path.stat().st_size for path in spool.waiting()) <= 3000
         assert (scans[0].kind, scans[-1].collected_at) == ("kernel", now + 29)
 
-        spool.add(composed("user", [{"name": "u", "home": "h" * 2600}], now + 30), "user")
+        spool.add(
+            composed("user", [{"name": "u", "home": Random(0).randbytes(2300).hex()}], now + 30), "user"
+        )
         assert {kind: latest.digest for kind, latest in spool.latest.items() if latest.digest} == {
             "user": "user"
         }
         with pytest.raises(InputError, match="another agent"), Spool(tmp_path, 3000):
             pass
+
+
+def test_frequent_scans_of_one_kind_do_not_push_out_the_history_of_another(tmp_path):
+    with Spool(tmp_path, 8000) as spool:
+        for at in (1, 2):
+            spool.add(composed("package", [package(f"p{at}")] * 200, at), str(at))
+        for at in range(3, 60):
+            spool.add(composed("process", [{"pid": at, "name": "sh"}], at), str(at))
+
+        kept = [spool.read(path)[0].collected_at for path in spool.waiting()]
+        assert (kept[:2], kept[-1], 3 in kept) == ([1, 2], 59, False)

@@ -1,7 +1,10 @@
 """Scans that the gateway has not acknowledged, kept on disk across restarts."""
 
+import gzip
 import logging
 import shutil
+import zlib
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,10 +13,10 @@ from typing import Self
 import msgspec
 from filelock import FileLock, Timeout
 
-from stocktake.errors import InputError
+from stocktake.errors import InputError, RefusedError
 from stocktake.gateway.files import STAGED_PREFIX, write_files
 from stocktake.inventory import wire
-from stocktake.inventory.record import Record
+from stocktake.inventory.record import Reason, Record
 
 _LATEST_FILE = "latest.json"
 
@@ -28,7 +31,7 @@ class Latest(msgspec.Struct, frozen=True):
 
 
 class Spool:
-    """One file of JSON Lines for each scan, so that a scan is kept or dropped whole."""
+    """One gzipped file of JSON Lines for each scan, so that a scan is kept or dropped whole."""
 
     def __init__(self, directory: Path, max_bytes: int) -> None:
         self._directory = directory
@@ -55,20 +58,24 @@ class Spool:
 
     def waiting(self) -> list[Path]:
         """Oldest first."""
-        return sorted(self._directory.glob(f"{'[0-9]' * 20}-*.jsonl"))
+        return sorted(self._directory.glob(f"{'[0-9]' * 20}-*.jsonl.gz"))
 
     def add(self, records: Sequence[Record], digest: str) -> None:
         kind, collected_at = records[0].kind, records[0].collected_at or 0
-        content = b"".join(wire.encode(record) + b"\n" for record in records)
+        content = gzip.compress(b"".join(wire.encode(record) + b"\n" for record in records))
         if len(content) > self._max_bytes:
             raise InputError(f"the {kind} scan is {len(content):,} bytes, more than the whole spool holds")
         self._make_room(len(content), kind)
-        write_files(self._directory, {f"{collected_at:020}-{kind}.jsonl": content})
+        write_files(self._directory, {f"{collected_at:020}-{kind}.jsonl.gz": content})
         self._remember(kind, Latest(digest, collected_at))
 
     def read(self, scan: Path) -> list[Record]:
         """Raises `RefusedError` if the file is damaged."""
-        return [wire.decode(line) for line in scan.read_bytes().removesuffix(b"\n").split(b"\n")]
+        try:
+            content = gzip.decompress(scan.read_bytes())
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise RefusedError(Reason.UNDECODABLE, "", f"the file is damaged ({error})") from None
+        return [wire.decode(line) for line in content.removesuffix(b"\n").split(b"\n")]
 
     def drop(self, scan: Path) -> None:
         """Give a scan up. If it was its kind's latest, the next one is sent even if nothing has changed."""
@@ -78,17 +85,20 @@ class Spool:
         scan.unlink()
 
     def _make_room(self, size: int, kind: str) -> None:
-        """Drop history before the present: first the scans that a newer one of their kind supersedes."""
-        scans = self.waiting()
-        newest = {_describe(scan)[1]: scan for scan in scans}
-        newest.pop(kind, None)
-        excess = size + sum(scan.stat().st_size for scan in scans) - self._max_bytes
-        for scan in sorted(scans, key=lambda scan: scan in newest.values()):
-            if excess <= 0:
-                return
-            log.warning("the spool is full, so %s is dropped", scan.name)
-            excess -= scan.stat().st_size
-            self.drop(scan)
+        """Drop history before the present, and first that of the kind with the most.
+
+        Otherwise the hourly process lists would push out the rare scan in which a package changed.
+        """
+        sizes = {scan: scan.stat().st_size for scan in self.waiting()}
+        while size + sum(sizes.values()) > self._max_bytes:
+            by_kind = defaultdict(list)
+            for scan in sizes:
+                by_kind[_describe(scan)[1]].append(scan)
+            history = [scans if name == kind else scans[:-1] for name, scans in by_kind.items()]
+            oldest = (max(history, key=lambda scans: sum(sizes[scan] for scan in scans)) or list(sizes))[0]
+            log.warning("the spool is full, so %s is dropped", oldest.name)
+            del sizes[oldest]
+            self.drop(oldest)
 
     def _remember(self, kind: str, latest: Latest) -> None:
         self.latest[kind] = latest
@@ -96,5 +106,5 @@ class Spool:
 
 
 def _describe(scan: Path) -> tuple[int, str]:
-    collected_at, _, kind = scan.stem.partition("-")
+    collected_at, _, kind = scan.name.partition(".")[0].partition("-")
     return int(collected_at), kind
