@@ -7,15 +7,18 @@ from dataclasses import replace
 
 import aiohttp
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
 
-from stocktake.errors import SetupError
-from stocktake.gateway.certificates import Identity, key_pem, new_key, pem
+from stocktake.errors import InputError, SetupError
+from stocktake.gateway.authority import load_authority
+from stocktake.gateway.certificates import Identity, key_pem, new_key, pem, subject
 from stocktake.gateway.files import write_files
 from stocktake.gateway.gate import RateLimiter, admit
 from stocktake.gateway.protocol import RejectedError
 from stocktake.gateway.tls import TlsFiles, issue_gateway_certificate, server_context
 from stocktake.streams.roster import Admission, Roster, encode
-from stocktake.times import HOUR, MINUTE
+from stocktake.times import HOUR, MINUTE, to_datetime
 from tests.gateway.harness import ACKNOWLEDGED, Agent, batch, new_authority, scan
 
 
@@ -176,3 +179,21 @@ def test_what_is_in_doubt_blocks_an_agent_until_a_later_revision(value, state):
 def test_an_unreadable_entry_with_no_key_stops_the_gateway():
     with pytest.raises(SetupError, match="no key"):
         Roster().apply(None, b"\xff")
+
+
+@pytest.mark.parametrize("is_ca", [True, False, None], ids=["flag set", "flag clear", "no constraints"])
+def test_only_a_certificate_with_the_ca_flag_can_be_the_authority(tmp_path, is_ca):
+    key, name, now = new_key(), subject("Our own CA"), time.time_ns()
+    builder = x509.CertificateBuilder(
+        name, name, key.public_key(), 1, to_datetime(now), to_datetime(now + HOUR)
+    )
+    if is_ca is not None:
+        builder = builder.add_extension(x509.BasicConstraints(is_ca, None), critical=True)
+    certificate = builder.sign(key, hashes.SHA256())
+    write_files(tmp_path, {"ca.crt": pem(certificate), "ca.key": key_pem(key)})
+
+    if is_ca:
+        assert load_authority(tmp_path / "ca.crt", tmp_path / "ca.key").certificates == [certificate]
+    else:
+        with pytest.raises(InputError, match=r"ca\.crt: is not a certificate authority's"):
+            load_authority(tmp_path / "ca.crt", tmp_path / "ca.key")
