@@ -1,62 +1,21 @@
-import functools
+"""The operator's commands for the roster."""
+
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
-from stocktake.cli.options import DURATION, KIND, Command, format_option, tenant_filter, with_settings
+from stocktake.cli.agent_run import run
+from stocktake.cli.gateway_options import DIRECTORY, FILE, authority_options, gateway_options
+from stocktake.cli.options import DURATION, format_option, tenant_filter, with_settings
 from stocktake.cli.output import print_listing, say
-from stocktake.text import counted
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings
 
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_DIRECTORY = click.Path(file_okay=False, path_type=Path)
+__all__ = ["FILE", "agent", "gateway_options"]
+
 _COLUMNS = ("agent_id", "tenant_id", "state", "may_send_bundles", "expires_at", "changed_at", "fingerprint")
-
-
-def gateway_options(command: Command) -> Command:
-    """Add `gateway` and `credentials`. Given credentials, a command always gets a gateway's URL too."""
-
-    @click.option(
-        "--gateway", metavar="URL", envvar="STOCKTAKE_GATEWAY", show_envvar=True, help="https://HOST:PORT"
-    )
-    @click.option(
-        "--credentials",
-        metavar="DIR",
-        type=click.Path(exists=True, file_okay=False, path_type=Path),
-        envvar="STOCKTAKE_CREDENTIALS",
-        show_envvar=True,
-        help="Go through the gateway, with what `agent enroll` wrote.",
-    )
-    @functools.wraps(command)
-    def run(**arguments: Any) -> Any:
-        if arguments["credentials"] and not arguments["gateway"]:
-            arguments["gateway"] = _local_gateway(arguments)
-        return command(**arguments)
-
-    return run
-
-
-def _local_gateway(arguments: dict[str, Any]) -> str:
-    from stocktake.settings import LOCAL_URLS_FILE, SERVERS, Settings
-
-    home = _home(arguments["home"])
-    if any(map(arguments.get, SERVERS)) or not (home / LOCAL_URLS_FILE).exists():
-        raise click.UsageError("--credentials needs the gateway's URL: give --gateway or STOCKTAKE_GATEWAY")
-    return Settings(home).url("gateway")
-
-
-def _home(named: str | None) -> Path:
-    from stocktake.settings import default_home
-
-    return Path(named).expanduser() if named else default_home()
-
-
-def authority_options(command: Command) -> Command:
-    command = click.option("--ca-key", type=FILE, help="The key of --ca-cert.")(command)
-    return click.option("--ca-cert", type=FILE, help="Your own CA. Default: one made in the home.")(command)
 
 
 @click.group()
@@ -67,7 +26,7 @@ def agent() -> None:
 @agent.command()
 @click.argument("agent_id", metavar="AGENT")
 @click.option("--tenant", default="default", show_default=True, help="Whose asset it is.")
-@click.option("--output", metavar="DIR", type=_DIRECTORY, required=True, help="For its credentials.")
+@click.option("--output", metavar="DIR", type=DIRECTORY, required=True, help="For its credentials.")
 @click.option("--csr", type=FILE, help="Certify the key of this signing request, and make no key.")
 @click.option("--bundles", is_flag=True, help="Let it send bundles, about any asset of its tenant.")
 @click.option("--valid-for", type=DURATION, help="Such as 90d. Default: as long as the CA.")
@@ -109,7 +68,7 @@ def enroll(
 
 @agent.command()
 @click.argument("agent_id", metavar="AGENT")
-@click.option("--output", metavar="DIR", type=_DIRECTORY, required=True, help="For the key and the request.")
+@click.option("--output", metavar="DIR", type=DIRECTORY, required=True, help="For the key and the request.")
 def request(agent_id: str, output: Path) -> None:
     """Make a key that stays on this host, and a request for `enroll --csr`."""
     from stocktake.errors import InputError
@@ -169,63 +128,4 @@ def list_agents(settings: "Settings", tenant: str | None, form: str) -> None:
         say("No agent is enrolled. Add one with: stocktake agent enroll AGENT --output DIR")
 
 
-@agent.command()
-@gateway_options
-@click.option("--once", is_flag=True, help="Collect and send once, then exit.")
-@click.option("--interval", type=DURATION, default="1h", show_default=True, help="Between collections.")
-@click.option("--spool", metavar="DIR", type=_DIRECTORY, help="For unsent scans. Default: in the home.")
-@click.option("--spool-size", metavar="MIB", type=click.IntRange(1), default=64, show_default=True)
-@click.option("--kind", "kinds", type=KIND, multiple=True, help="Only these kinds. Default: all.")
-@click.option("--root", metavar="DIR", type=_DIRECTORY, help="Read this file tree instead of the machine.")
-@click.option("--command-lines", is_flag=True, help="Include those of processes. They may hold secrets.")
-@click.option("--home", metavar="DIR", envvar="STOCKTAKE_HOME", show_envvar=True, help="Holds the spool.")
-def run(
-    home: str | None,
-    gateway: str | None,
-    credentials: Path | None,
-    once: bool,
-    interval: int,
-    spool: Path | None,
-    spool_size: int,
-    kinds: tuple[str, ...],
-    root: Path | None,
-    command_lines: bool,
-) -> None:
-    """Keep a gateway told what is on this machine."""
-    import asyncio
-    import logging
-
-    from stocktake.errors import UnavailableError
-    from stocktake.gateway.client import GatewayClient
-    from stocktake.gateway.endpoint import Endpoint
-    from stocktake.gateway.spool import Spool
-    from stocktake.logs import start_logging
-    from stocktake.sources.host import Scan, collect
-    from stocktake.times import SECOND
-
-    if not (credentials and gateway):
-        raise click.UsageError("give --credentials, the directory that `agent enroll` wrote")
-    if not interval:
-        raise click.BadParameter("must be longer than that", param_hint="--interval")
-
-    def connect() -> GatewayClient:
-        return GatewayClient(gateway, credentials)
-
-    def scan(agent_id: str, at: int) -> list[Scan]:
-        return collect(root=root, agent=agent_id, collected_at=at, kinds=kinds, command_lines=command_lines)
-
-    directory = spool or _home(home) / "spool" / connect().agent_id
-    with Spool(directory, spool_size << 20) as opened:
-        endpoint = Endpoint(connect, scan, opened, say if once else logging.getLogger(__name__).warning)
-        if not once:
-            start_logging()
-            asyncio.run(endpoint.run_until_stopped(interval / SECOND))
-            return
-        try:
-            outcome = asyncio.run(endpoint.run_once())
-        except UnavailableError as error:
-            error.add_note(f"{directory} keeps {counted(len(opened.waiting()), 'scan')} for the next run.")
-            raise
-    say(f"Sent {counted(outcome.sent, 'scan')}; {counted(outcome.unchanged, 'kind')} had not changed.")
-    if outcome.problems:
-        raise SystemExit(1)
+agent.add_command(run)

@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from stocktake.cli.gateway_options import home_directory
 from stocktake.cli.options import TIME
 from stocktake.cli.output import say
 
@@ -57,14 +58,12 @@ def convert(
 
     from stocktake.inventory import json_form
     from stocktake.inventory.record import Origin, check_origin
-    from stocktake.settings import default_home
     from stocktake.sources import convert as converter
     from stocktake.sources.conversion import Options, Report
 
     if follow and (others := [path for path in files if path == "-" or not Path(path).is_file()]):
         raise click.UsageError(f"--follow needs log files that exist, and {others[0]!r} is not one")
-    state_home = Path(home).expanduser() if home else default_home()
-    options = Options(state_home, tenant, agent, collected_at, command_lines)
+    options = Options(home_directory(home), tenant, agent, collected_at, command_lines)
     check_origin(Origin(options.tenant_id, "any" if agent is None else agent))
     report = Report(say)
     try:

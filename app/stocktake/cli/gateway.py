@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stocktake.cli.agent import FILE, authority_options
+from stocktake.cli.gateway_options import FILE, authority_options
 from stocktake.cli.options import with_settings
 from stocktake.tuning import tune_for_streaming
 
