@@ -196,6 +196,16 @@ def test_trivy_source_properties_give_the_source_version(converted):
     assert result.items()[0]["source"] == "util-linux (2.38-5)"
 
 
+@pytest.mark.parametrize(
+    ("purl", "names"), [("pkg:npm/express@4", ["qs", "express"]), ("pkg:oci/express", ["qs"])]
+)
+def test_the_subject_counts_if_it_is_a_package_itself(converted, purl, names):
+    document = json.loads(bom(library("pkg:npm/qs@6")))
+    document["metadata"]["component"] = {"type": "application", "name": "express", "purl": purl}
+
+    assert [item["name"] for item in converted(json.dumps(document)).items()] == names
+
+
 def test_two_versions_stay_and_repeats_collapse(converted):
     result = converted(bom(*(library(f"pkg:npm/a@{version}") for version in (1, 2, 1))))
 

@@ -81,6 +81,9 @@ def interpret(bom: Bom) -> Document:
         _add(document, component, number)
         if component.components:
             components += component.components  # The loop reaches these too, at any depth.
+    # The subject of a library's SBOM is a package too, and the likeliest to be searched for.
+    if document.packages and is_from_an_ecosystem(purls.read((root.purl or "").strip())):
+        _add(document, root, 0)
     if root.type == "operating-system" and root.name:
         document.set_operating_system(operating_system(root.name, root.version or ""))
     return document
