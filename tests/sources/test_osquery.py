@@ -373,6 +373,14 @@ def test_other_tables_are_not_taken_for_inventory(columns):
     assert tables.recognise(tuple(columns.split())) is None
 
 
+def test_packages_of_an_unknown_manager_are_an_error_and_not_skipped(convert):
+    vague = [{"name": "curl", "version": "1", "arch": "amd64"}]
+    convert(snapshot("debs", 0, vague) + snapshot("pips", 1, [pip("x")]) + snapshot("debs", 2, vague))
+    (error,) = convert.errors
+    assert "line 1 is of debs" in error and "select status" in error
+    assert not convert.report.skipped
+
+
 def test_every_query_of_the_pack_is_recognised_as_its_table():
     aliases = {"chocolatey_packages": "python_packages"}
     aliases |= dict.fromkeys(["interface_details", "interface_addresses"], "interfaces")

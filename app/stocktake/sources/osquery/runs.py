@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from stocktake.inventory.json_form import DECODE_ERRORS
 from stocktake.sources.conversion import Report
-from stocktake.sources.osquery.tables import TABLES, Table, recognise
+from stocktake.sources.osquery.tables import TABLES, Table, may_be_system_packages, recognise
 from stocktake.sources.osquery.tidying import Columns, Tidier
 
 CAUGHT_UP = ""  # Among the lines of a live log: there is no more for now.
@@ -86,6 +86,7 @@ class RunReader:
         self._name = name
         self._report = report
         self._faults = 0
+        self._vague_queries: set[str] = set()
         self._number = 0  # Of the line being read.
         self._tidiers = {
             table: Tidier(table, self._drop, command_lines=command_lines) for table in TABLES.values()
@@ -189,7 +190,14 @@ class RunReader:
             run.table = recognise(run.columns)
         skipped = self._report.skipped
         if (table := run.table) is None:
-            skipped[f"rows of {run.query[:80]}, whose columns are of no inventory table"] += len(rows)
+            if not may_be_system_packages(run.columns):
+                skipped[f"rows of {run.query[:80]}, whose columns are of no inventory table"] += len(rows)
+            elif run.query not in self._vague_queries:
+                self._vague_queries.add(run.query)
+                self._drop(
+                    f"is of {run.query[:80]}, whose columns could be any package manager's; "
+                    "also select status from deb_packages, or release from rpm_packages"
+                )
             return
         into += (items := self._tidiers[table].items_of(rows))
         if others := len(rows) - len(items):

@@ -29,9 +29,13 @@ class Table:
     def name(self) -> str:
         return self.read.__name__
 
+    @property
+    def columns(self) -> frozenset[str]:
+        return _ANY_TABLE | set(f"{self.needs} {self.reads} {self.others}".split())
+
     def count_strangers(self, columns: frozenset[str]) -> int | None:
         """Return how many of the columns are not this table's, or None if it is not this table."""
-        strangers = len(columns - _ANY_TABLE - set(f"{self.needs} {self.reads} {self.others}".split()))
+        strangers = len(columns - self.columns)
         fits = columns.issuperset(self.needs.split()) and not columns.isdisjoint(self.marks.split())
         return strangers if fits and strangers <= self.strangers else None
 
@@ -217,3 +221,11 @@ def recognise(names: tuple[str, ...]) -> Table | None:
     fits = {table: count for table in _TABLES if (count := table.count_strangers(columns)) is not None}
     best = [table for table, count in fits.items() if count == min(fits.values())]
     return best[0] if len(best) == 1 else None
+
+
+@lru_cache(maxsize=1024)
+def may_be_system_packages(names: tuple[str, ...]) -> bool:
+    """Whether columns that were not recognised could still be dpkg's or rpm's."""
+    return any(
+        {"name", "version"} <= set(names) <= TABLES[name].columns for name in ("deb_packages", "rpm_packages")
+    )
