@@ -1,4 +1,4 @@
-# Stocktake on one machine. Run ./passwords.sh first; see docs/docker.md.
+# Stocktake on one machine. Run ./passwords.sh first; see docs/deployment.md.
 name: stocktake
 
 x-service: &service
