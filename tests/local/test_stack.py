@@ -254,3 +254,17 @@ def test_one_more_clickhouse_takes_extra_settings_and_logs_its_errors(tmp_path):
         wait_until(lambda: "no_such_column" in log.read_text())
 
     assert "<Trace>" not in log.read_text()
+
+
+def test_a_failed_migration_leaves_the_servers_running_and_says_so(local):
+    in_postgres(local.postgres, "INSERT INTO asset_registry_migrations (name) VALUES ('999_later')")
+    local.run("down")
+
+    done = local.run("up", "--detach", check=False)
+
+    states = {process.name: process.state for process in describe(local.home)}
+    in_postgres(local.postgres, "DELETE FROM asset_registry_migrations WHERE name = '999_later'")
+    assert done.returncode == 3
+    assert "999_later" in done.stderr
+    assert "The servers are still running" in done.stderr
+    assert states == dict.fromkeys([*SERVERS, "supervisor"], "running")
