@@ -70,9 +70,13 @@ def test_what_we_write_takes_the_shortcut():
     assert parse_canonical(bundle(chain("t", "a", 600) + chain("t", "b", 2, packages=packages)))
 
 
+@pytest.mark.parametrize("openings", ["[", "{", "[{"])
 @pytest.mark.parametrize(("depth", "is_valid"), [(61, True), (62, False), (5000, False)])
-def test_nesting_stops_at_64_levels(depth, is_valid):
-    data = hashed_as_written(b'{"a":' + b"[" * (depth - 1) + b"]" * (depth - 1) + b"}")
+def test_nesting_stops_at_64_levels(depth, is_valid, openings):
+    levels = ["{", *(openings * depth)[: depth - 1]]
+    opened = "".join('{"a":' if level == "{" else "[" for level in levels)
+    closed = "".join("}" if level == "{" else "]" for level in reversed(levels))
+    data = hashed_as_written(f"{opened}0{closed}".encode())
     assert (outcome(verify, data) is not None) == is_valid
 
 

@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING
 import click
 
 from stocktake.cli.agent_run import run
-from stocktake.cli.gateway_options import DIRECTORY, FILE, authority_options, gateway_options
-from stocktake.cli.options import DURATION, format_option, tenant_filter, with_settings
+from stocktake.cli.gateway_options import authority_options
+from stocktake.cli.options import DIRECTORY, DURATION, FILE, format_option, tenant_filter, with_settings
 from stocktake.cli.output import print_listing, say
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings
-
-__all__ = ["FILE", "agent", "gateway_options"]
 
 _COLUMNS = ("agent_id", "tenant_id", "state", "may_send_bundles", "expires_at", "changed_at", "fingerprint")
 

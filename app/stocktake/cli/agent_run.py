@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from stocktake.cli.gateway_options import DIRECTORY, gateway_options, home_directory
-from stocktake.cli.options import DURATION, KIND
+from stocktake.cli.gateway_options import gateway_options
+from stocktake.cli.options import DIRECTORY, DURATION, KIND, home_directory
 from stocktake.cli.output import say
 from stocktake.text import counted
 

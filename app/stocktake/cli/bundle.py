@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stocktake.cli.agent import gateway_options
+from stocktake.cli.gateway_options import gateway_options
 from stocktake.cli.options import DURATION, Command, format_option, with_settings
 from stocktake.cli.output import print_listing, say
 from stocktake.text import counted

@@ -4,8 +4,7 @@ import sys
 
 import click
 
-from stocktake.cli.gateway_options import home_directory
-from stocktake.cli.options import TIME
+from stocktake.cli.options import TIME, home_directory
 from stocktake.cli.output import say
 
 

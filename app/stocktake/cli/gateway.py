@@ -3,19 +3,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stocktake.cli.gateway_options import FILE, authority_options
-from stocktake.cli.options import with_settings
+from stocktake.cli.gateway_options import authority_options
+from stocktake.cli.options import FILE, parse_address, with_settings
 from stocktake.tuning import tune_for_streaming
 
 if TYPE_CHECKING:
     from stocktake.settings import Settings
-
-
-def parse_address(ctx: click.Context, param: click.Parameter, text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
-    if not (host and port.isdecimal() and int(port) <= 65535):
-        raise click.BadParameter("write an address and a port, such as 0.0.0.0:8443 or [::]:8443")
-    return host.strip("[]"), int(port)
 
 
 @click.command()

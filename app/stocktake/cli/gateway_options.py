@@ -6,10 +6,7 @@ from typing import Any
 
 import click
 
-from stocktake.cli.options import Command
-
-FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-DIRECTORY = click.Path(file_okay=False, path_type=Path)
+from stocktake.cli.options import FILE, Command, home_directory
 
 
 def gateway_options(command: Command) -> Command:
@@ -42,12 +39,6 @@ def _local_gateway(arguments: dict[str, Any]) -> str:
     if any(map(arguments.get, SERVERS)) or not (home / LOCAL_URLS_FILE).exists():
         raise click.UsageError("--credentials needs the gateway's URL: give --gateway or STOCKTAKE_GATEWAY")
     return Settings(home).url("gateway")
-
-
-def home_directory(named: str | None) -> Path:
-    from stocktake.settings import default_home
-
-    return Path(named).expanduser() if named else default_home()
 
 
 def authority_options(command: Command) -> Command:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -23,12 +24,10 @@ def with_settings(command: Command) -> Command:
 
     @functools.wraps(command)
     def run(home: str | None, **arguments: Any) -> Any:
-        from pathlib import Path
-
-        from stocktake.settings import Settings, default_home
+        from stocktake.settings import Settings
 
         named = {server: url for server in _SERVER_FORMS if (url := arguments.pop(server))}
-        settings = Settings(Path(home).expanduser().resolve() if home else default_home(), named)
+        settings = Settings(home_directory(home), named)
         try:
             return command(settings, **arguments)
         except UnavailableError as error:
@@ -47,6 +46,19 @@ def with_settings(command: Command) -> Command:
     return run
 
 
+def home_directory(named: str | None) -> Path:
+    from stocktake.settings import default_home
+
+    return (Path(named).expanduser() if named else default_home()).resolve()
+
+
+def parse_address(ctx: click.Context, param: click.Parameter, text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (host and port.isdecimal() and int(port) <= 65535):
+        raise click.BadParameter("write an address and a port, such as 0.0.0.0:8443 or [::]:8443")
+    return host.strip("[]"), int(port)
+
+
 class _Parsed(click.ParamType):
     def __init__(self, name: str, parse: Callable[[str], int]) -> None:
         self.name, self._parse = name, parse
@@ -58,6 +70,8 @@ class _Parsed(click.ParamType):
             self.fail(str(error), param, ctx)
 
 
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+DIRECTORY = click.Path(file_okay=False, path_type=Path)
 # Both give nanoseconds.
 DURATION = _Parsed("duration", parse_span)
 TIME = _Parsed("time", parse_moment)

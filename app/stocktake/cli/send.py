@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from stocktake.cli.agent import gateway_options
+from stocktake.cli.gateway_options import gateway_options
 from stocktake.cli.options import with_settings
 from stocktake.cli.output import say
 from stocktake.errors import InputError

@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from stocktake.cli.agent import FILE
-from stocktake.cli.gateway import parse_address
-from stocktake.cli.options import DURATION, format_option, with_settings
+from stocktake.cli.options import DURATION, FILE, format_option, parse_address, with_settings
 from stocktake.cli.output import print_listing, say
 
 if TYPE_CHECKING:

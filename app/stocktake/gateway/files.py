@@ -1,36 +1,21 @@
-"""Write keys and spooled scans so that a crash leaves the old file or the new one."""
+"""Write keys, certificates and spooled scans."""
 
-import os
-import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-STAGED_PREFIX = ".staged-"
+from stocktake import durable
 
 
 @contextmanager
 def staged(directory: Path, contents: Mapping[str, bytes]) -> Iterator[None]:
-    """Write the files now, and give them their names only if the block succeeds.
-
-    Certificates are readable by all, and anything else only by its owner.
-    """
+    """Write the files now, and name them in turn if the block succeeds. All but certificates are private."""
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=STAGED_PREFIX, dir=directory) as stage:
-        for name, content in contents.items():
-            mode = 0o644 if name.endswith(".crt") else 0o600
-            with os.fdopen(os.open(Path(stage, name), os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file)
+    with ExitStack() as stack:
+        for name, content in reversed(list(contents.items())):
+            mode = 0o644 if name.endswith(".crt") else durable.PRIVATE
+            stack.enter_context(durable.staged(directory / name, content, mode))
         yield
-        for name in contents:
-            Path(stage, name).replace(directory / name)
-    handle = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
 
 
 def write_files(directory: Path, contents: Mapping[str, bytes]) -> None:

@@ -2,7 +2,6 @@
 
 import gzip
 import logging
-import shutil
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,8 +12,9 @@ from typing import Self
 import msgspec
 from filelock import FileLock, Timeout
 
+from stocktake.durable import DRAFT_PREFIX
 from stocktake.errors import InputError, RefusedError
-from stocktake.gateway.files import STAGED_PREFIX, write_files
+from stocktake.gateway.files import write_files
 from stocktake.inventory import wire
 from stocktake.inventory.record import Reason, Record
 
@@ -45,8 +45,8 @@ class Spool:
             self._lock.acquire(blocking=False)
         except Timeout:
             raise InputError(f"{self._directory}: another agent is running on this spool") from None
-        for left_by_a_crash in self._directory.glob(f"{STAGED_PREFIX}*"):
-            shutil.rmtree(left_by_a_crash)
+        for left_by_a_crash in self._directory.glob(f"{DRAFT_PREFIX}*"):
+            left_by_a_crash.unlink()
         # Without it, every kind is sent once more.
         with suppress(FileNotFoundError, msgspec.DecodeError):
             saved = (self._directory / _LATEST_FILE).read_bytes()

@@ -77,6 +77,20 @@ def _apk(version: str) -> Any:
     return tuple((_APK_RANKS.index(rank), *rest) for rank, *rest in [*parts, ("END",)])
 
 
+def _alpm(version: str) -> Any:
+    from univers.arch import vercmp
+
+    return cmp_to_key(vercmp)(_require_number(_require_no_hash(version)))
+
+
+def _portage(version: str) -> Any:
+    from univers.gentoo import is_valid, vercmp
+
+    if not is_valid(version):  # type: ignore[no-untyped-call]
+        raise ValueError(version)
+    return cmp_to_key(vercmp)(version)
+
+
 def _pypi(version: str) -> Any:
     from packaging.version import Version
 
@@ -119,11 +133,14 @@ def _dotted(version: str) -> Any:
 
 _EPOCH = re.compile(r"^[0-9]+:")
 _REVISION = re.compile(r"-[^-]*$")
+_R_REVISION = re.compile(r"-r[0-9]+$")
 DOTTED = Order("dotted", _dotted, _EPOCH)
 _MANAGERS = {
     Order("dpkg", _dpkg, _EPOCH, _REVISION): ("dpkg", "apt", "deb"),
     Order("rpm", _rpm, _EPOCH, _REVISION): ("rpm", "dnf", "yum", "zypper", "tdnf"),
-    Order("apk", _apk, revision=re.compile(r"-r[0-9]+$")): ("apk", "alpine"),
+    Order("apk", _apk, revision=_R_REVISION): ("apk", "alpine"),
+    Order("alpm", _alpm, _EPOCH, _REVISION): ("alpm", "pacman"),
+    Order("portage", _portage, revision=_R_REVISION): ("portage", "ebuild"),
     Order("pypi", _pypi, re.compile(r"^[0-9]+!"), re.compile(r"\+.*")): ("pypi", "pip", "python"),
     Order("semver", _semver): ("npm", "cargo", "golang", "go", "hex", "pub", "swift", "semver"),
     Order("maven", _maven): ("maven", "gradle"),
