@@ -10,7 +10,6 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -29,6 +28,7 @@ from stocktake.stores.clickhouse.history import changes
 from stocktake.stores.clickhouse.reads import Inventory
 from stocktake.stores.clickhouse.search import find
 from stocktake.stores.clickhouse.trust import assess
+from stocktake.streams.sink import Message
 from stocktake.times import DAY
 from stocktake.tuning import collect_less_often
 from tests.support.stack import Stack
@@ -71,8 +71,7 @@ def load(url, scans):
     scans = list(scans)
     distinct = {id(scan.record.items): scan for scan in scans}
     arrivals = [
-        SimpleNamespace(value=value_of(scan), partition=0, offset=0, received_at=scan.record.collected_at)
-        for scan in distinct.values()
+        Message(0, 0, scan.record.collected_at, None, value_of(scan), []) for scan in distinct.values()
     ]
     folded = dict(zip(distinct, Folder().fold(arrivals)[0], strict=True))
     accepted = [

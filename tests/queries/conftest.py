@@ -29,6 +29,7 @@ class Tables:
                 partition=0,
                 offset=next(self._offsets),
                 received_at=received_at or time.time_ns(),
+                appended_at=time.time_ns(),
             )
             for record in records
         ]

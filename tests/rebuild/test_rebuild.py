@@ -7,16 +7,21 @@ from itertools import count
 
 import pytest
 
-from stocktake.stores.clickhouse import carry, schema
+from stocktake.inventory import wire
+from stocktake.inventory.fold import Folder
+from stocktake.stores.clickhouse import carry, schema, writes
+from stocktake.stores.clickhouse.connection import ClickHouse
 from stocktake.streams import progress
+from stocktake.streams.backdated import publish_backdated
 from stocktake.streams.quarantine import read_entries, redrive
 from stocktake.streams.rebuild import rebuild_inventory
+from stocktake.streams.sink import Message
 from stocktake.streams.topics import BUNDLE_QUARANTINE, BUNDLES, INVENTORY, INVENTORY_QUARANTINE
 from stocktake.times import DAY
 from tests.rebuild.support import count_messages, current, everything, history, make_anew, rebuild, trim
 from tests.registry.making import bundle, chain, run_sql, stored_state
 from tests.support import wait_until
-from tests.support.records import package, publish, query, record, settle
+from tests.support.records import as_json, package, publish, query, record, settle
 from tests.support.reference import current_packages
 
 AGENTS = [f"host-{number}" for number in range(12)]
@@ -138,6 +143,32 @@ def test_what_left_the_topic_is_carried_over_and_nothing_else(site):
     done = rebuild(site)
 
     assert "replayed 22 records, carried over 30 that the topic no longer holds" in done.stderr
+    assert everything(site.clickhouse) == before
+
+
+def test_records_that_count_as_received_before_the_topic_began_are_not_taken_for_gone(site):
+    asyncio.run(publish_backdated(site.broker, [wire.decode(as_json(each)) for each in history(AGENTS)]))
+    rebuild_here(site)
+    before = everything(site.clickhouse)
+    query(site, "ALTER TABLE asset_inventory_g2 UPDATE name = 'wrong' WHERE 1 SETTINGS mutations_sync = 1")
+
+    assert rebuild_here(site).carried == 0
+    assert everything(site.clickhouse) == before
+
+
+def test_what_a_restored_broker_lost_from_the_middle_is_carried_over(site):
+    [(partition, offset), *_] = publish(site, history(["kept"]))
+    rebuild_here(site)
+    # Stored from offsets that the broker has since given to other messages.
+    now = time.time_ns()
+    lost = [
+        Message(partition, offset + 1, now, None, as_json(each), [], now) for each in history(["lost"])[:1]
+    ]
+    with ClickHouse(site.clickhouse) as store:
+        writes.write(store, schema.Generation(2), Folder().fold(lost)[0], {})
+    before = everything(site.clickhouse)
+
+    assert rebuild_here(site).carried == 1
     assert everything(site.clickhouse) == before
 
 

@@ -4,21 +4,15 @@ from pathlib import Path
 
 import click
 
+from stocktake.cli.options import home_directory
 from stocktake.cli.output import print_table, say
-
-
-def _resolve_home(context: click.Context, parameter: click.Parameter, given: str | None) -> Path:
-    from stocktake.settings import default_home
-
-    return (Path(given).expanduser() if given else default_home()).resolve()
-
 
 _home_option = click.option(
     "--home",
     metavar="DIR",
     envvar="STOCKTAKE_HOME",
     show_envvar=True,
-    callback=_resolve_home,
+    callback=lambda context, parameter, given: home_directory(given),
     help="Where the local stack keeps its data.",
 )
 

@@ -32,6 +32,8 @@ class Arrival(Protocol):
     def offset(self) -> int: ...
     @property
     def received_at(self) -> int: ...
+    @property
+    def appended_at(self) -> int: ...
 
 
 class Accepted(Struct, gc=False):
@@ -43,6 +45,7 @@ class Accepted(Struct, gc=False):
     partition: int
     offset: int
     received_at: int
+    appended_at: int
     position: int  # Rises along the topic, even where an agent moved to a partition with lower offsets.
     month: int  # The first day of the one that it was collected in, counted from 1970.
 
@@ -125,7 +128,8 @@ def _accept(
         arrival.partition,
         arrival.offset,
         arrival.received_at,
-        position=arrival.received_at // SECOND << 31 | arrival.offset & (2**31 - 1),
+        arrival.appended_at,
+        position=arrival.appended_at // SECOND << 31 | arrival.offset & (2**31 - 1),
         month=month_of_day(max(collected_at, arrival.received_at - _LONG_EXPIRED) // DAY),
     )
 

@@ -1,7 +1,6 @@
 """A home: the directory that holds one local stack's data, passwords, ports and logs."""
 
 import errno
-import os
 import random
 import secrets
 import socket
@@ -12,6 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
+from stocktake import durable
 from stocktake.errors import SetupError
 
 HOST = "127.0.0.1"
@@ -92,12 +92,7 @@ def free_port(avoid: Container[int] = ()) -> int:
 
 def write_private(path: Path, text: str) -> None:
     """Replace a file whole and durably, readable by its owner alone."""
-    draft = path.with_name(f"{path.name}.new")
-    with open(draft, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    durable.write(path, text.encode(), durable.PRIVATE)
 
 
 def save(path: Path, value: object) -> None:

@@ -47,5 +47,7 @@ async def poll_once(kafka: Any, starts: Positions) -> tuple[Poll, Any]:
 
 
 def message_of(record: Any) -> Message:
-    received_at = arrival_time(record.timestamp, record.headers)
-    return Message(record.partition, record.offset, received_at, record.key, record.value, record.headers)
+    received_at = arrival_time(appended_at := record.timestamp * 10**6, headers := record.headers)
+    return Message(
+        record.partition, record.offset, received_at, record.key, record.value, headers, appended_at
+    )

@@ -77,9 +77,8 @@ class Entry(Struct, frozen=True, gc=False):
         return row | {"topic": self.topic.name, "received_at": format_time(self.received_at)}
 
 
-def arrival_time(appended_ms: int, headers: Sequence[tuple[str, bytes | None]]) -> int:
+def arrival_time(appended_at: int, headers: Sequence[tuple[str, bytes | None]]) -> int:
     """The time to judge a message by. A header can only make it earlier, so excuses no future date."""
-    appended_at = appended_ms * 10**6
     for name, value in headers:
         if name == JUDGED_AT and value and value.isdigit() and len(value) < 20:
             return min(int(value), appended_at)

@@ -60,10 +60,11 @@ async def rebuild_inventory(
             await sink.begin(target, horizons)
             replay.quarantine.has_workers = await _has_members(broker, source.group, target.group)
 
+            started = time.time_ns()
             await replay.to_end()
             # After the replay, so that what left the topic during it is carried too.
             horizons = await _horizons(broker)
-            carried = await asyncio.to_thread(lambda: Carrier(store, source, horizons).carry(target))
+            carried = await asyncio.to_thread(lambda: Carrier(store, source, horizons).carry(target, started))
             if await asyncio.to_thread(schema.greatest, store, WRITTEN) != target.number:
                 await _get_nearly_level(replay)
                 await _commit(broker, INVENTORY, target.group, replay.positions, patience=_COMMIT_SECONDS)

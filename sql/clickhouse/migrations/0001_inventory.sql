@@ -76,7 +76,8 @@ CREATE TABLE IF NOT EXISTS asset_inventory_records${g} (
     month Date,
     partition UInt32,
     offset UInt64,
-    received_at DateTime64(9, 'UTC'),  -- By the broker's clock.
+    received_at DateTime64(9, 'UTC'),  -- By the broker's clock, and before any redrive.
+    appended_at DateTime64(9, 'UTC'),  -- At this offset, which tells a topic from one that was made anew.
     hostname LowCardinality(String), ip LowCardinality(String),
     os LowCardinality(String), architecture LowCardinality(String),
     collector LowCardinality(String), source LowCardinality(String), sequence UInt64,

@@ -26,6 +26,7 @@ class Carrier:
     def __init__(self, store: ClickHouse, source: Generation, horizons: Mapping[int, Horizon]) -> None:
         self._store, self._source, self._horizons = store, source, horizons
         self._intact = schema.intact_tables(store, source)
+        self._never_replayed = "0"
 
     @property
     def missing(self) -> list[str]:
@@ -35,10 +36,15 @@ class Carrier:
         """Whether the tables that are left show records that are not on the topic."""
         return any(self._count(table) for table in (_RECORDS, *_CURRENT) if table in self._intact)
 
-    def carry(self, target: Generation) -> int:
+    def carry(self, target: Generation, replayed_until: int) -> int:
         """Copy the rows, and return for how many records. Doing it again changes nothing."""
+        # A broker that was restored has lost messages from the middle, which only the replay can show.
+        place = "cityHash64(partition, offset, appended_at)"
+        self._never_replayed = f"""toUnixTimestamp64Nano(appended_at) < {replayed_until}
+            AND {place} NOT IN (SELECT {place} FROM {_RECORDS}{target.suffix})"""
         records = self._count(_RECORDS) if self._intact.issuperset(_HISTORY) else 0
-        tables = [*(_HISTORY if records else ()), *(_CURRENT if self._intact.issuperset(_CURRENT) else ())]
+        # The records come last, since all else is chosen by those that are still missing.
+        tables = [*(_CURRENT if self._intact.issuperset(_CURRENT) else ()), *(_HISTORY if records else ())]
         for table in tables:
             old, new = table + self._source.suffix, table + target.suffix
             names = ", ".join(f"`{name}`" for name in sorted(self._stored(old) & self._stored(new)))
@@ -58,10 +64,10 @@ class Carrier:
         if table == _RECORDS:
             held = " OR ".join(
                 f"(partition = {number} AND offset >= {offset} "
-                f"AND toUnixTimestamp64Nano(received_at) >= {at})"
+                f"AND toUnixTimestamp64Nano(appended_at) >= {at})"
                 for number, (offset, at) in self._horizons.items()
             )
-            return f"NOT ({held})"
+            return f"(NOT ({held}) OR ({self._never_replayed}))"
         if table == "catalog":
             return f"entry IN (SELECT arrayJoin(entries) {self._rows_gone('holdings')})"
         if table == "holdings":
@@ -94,7 +100,7 @@ class Carrier:
 def outdated_partitions(store: ClickHouse, target: Generation, horizons: Mapping[int, Horizon]) -> list[int]:
     """Those of which a generation holds nothing that is on the topic, so that its position means nothing."""
     newest = store.query(
-        f"""SELECT partition, toUnixTimestamp64Nano(max(received_at))
+        f"""SELECT partition, toUnixTimestamp64Nano(max(appended_at))
         FROM {_RECORDS}{target.suffix} GROUP BY partition"""
     )
     return [number for number, at in newest if number in horizons and at < horizons[number].appended_at]

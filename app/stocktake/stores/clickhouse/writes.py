@@ -32,6 +32,7 @@ _RECORD_COLUMNS: dict[str, Callable[[Accepted], Any]] = {
     "partition": attrgetter("partition"),
     "offset": attrgetter("offset"),
     "received_at": attrgetter("received_at"),
+    "appended_at": attrgetter("appended_at"),
     "hostname": attrgetter("record.origin.host.hostname"),
     "ip": attrgetter("record.origin.host.ip"),
     "os": attrgetter("record.origin.host.os"),
