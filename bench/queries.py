@@ -71,7 +71,7 @@ def load(url, scans):
     scans = list(scans)
     distinct = {id(scan.record.items): scan for scan in scans}
     arrivals = [
-        Message(0, 0, scan.record.collected_at, None, value_of(scan), []) for scan in distinct.values()
+        Message(0, 0, scan.record.collected_at, None, value_of(scan), [], 0) for scan in distinct.values()
     ]
     folded = dict(zip(distinct, Folder().fold(arrivals)[0], strict=True))
     accepted = [
@@ -79,6 +79,7 @@ def load(url, scans):
             folded[id(record.items)],
             collected_at=at,
             received_at=at,
+            appended_at=at,
             position=at,
             month=month_of_day(at // DAY),
         )

@@ -12,9 +12,10 @@ from stocktake.streams.broker import admin_client
 from stocktake.streams.publisher import Outgoing, Publisher
 from stocktake.streams.quarantine import copy_of, read_entries
 from stocktake.streams.sink import Message, Refusal
-from stocktake.streams.topics import INVENTORY, INVENTORY_QUARANTINE, create_topics
+from stocktake.streams.topics import INVENTORY, INVENTORY_QUARANTINE, QUARANTINE_INDEX, create_topics
 from stocktake.times import DAY, SECOND
 from tests.faults.scene import metric, wait_until_unready
+from tests.rebuild.support import count_messages
 from tests.support import wait_until
 from tests.support.records import package, publish, settle
 
@@ -94,7 +95,7 @@ def test_an_entry_refused_again_on_a_lower_partition_stays_listed(scene):
     """After partitions are added, a redriven message can land on any of them."""
 
     async def refuse_on_the_highest_partition():
-        message = Message(99, 5, time.time_ns(), scene.agent("moved").encode(), b"\xff", [])
+        message = Message(99, 5, time.time_ns(), scene.agent("moved").encode(), b"\xff", [], 0)
         copy = copy_of(INVENTORY, Refusal(message, RefusedError("undecodable", "", "no"), None))
         async with Publisher(scene.stack.broker) as publisher:
             await publisher.publish(INVENTORY_QUARANTINE, [copy])
@@ -109,7 +110,7 @@ def test_an_entry_refused_again_on_a_lower_partition_stays_listed(scene):
 
 def test_a_listing_fetches_only_the_copies_that_have_no_note(own_stack, monkeypatch):
     def copies(*offsets):
-        messages = [Message(0, offset, 1, b"web-1", b"\xff" * offset, []) for offset in offsets]
+        messages = [Message(0, offset, 1, b"web-1", b"\xff" * offset, [], 1) for offset in offsets]
         return [
             copy_of(INVENTORY, Refusal(each, RefusedError("undecodable", "", "no"), None))
             for each in messages
@@ -161,7 +162,7 @@ def test_a_refused_message_that_only_fits_compressed_is_still_copied_whole(scene
 
 def test_a_message_too_large_for_any_copy_is_listed_and_never_called_redriven(scene):
     message = Message(
-        98, 5, time.time_ns(), scene.agent("huge").encode(), scene.random.randbytes(7 << 20), []
+        98, 5, time.time_ns(), scene.agent("huge").encode(), scene.random.randbytes(7 << 20), [], 0
     )
     copy = copy_of(INVENTORY, Refusal(message, RefusedError("undecodable", "", "no"), None))
 
@@ -188,6 +189,20 @@ async def test_a_producer_goes_on_after_the_broker_refuses_one_batch(harmed_stac
             await publisher.publish(INVENTORY_QUARANTINE, message(b"after"))
         [last] = await publisher.publish(INVENTORY_QUARANTINE, message(b"after"))
     assert last.offset == first.offset + 1
+
+
+@pytest.mark.slow
+def test_a_worker_goes_on_without_the_index_and_copies_nothing_twice(scene):
+    scene.worker()
+    before = count_messages(scene.stack, INVENTORY_QUARANTINE)
+    scene.delete_topic(QUARANTINE_INDEX)
+    try:
+        scene.send_bad("bad", b"\xff")
+        settle(scene.stack)
+    finally:
+        asyncio.run(create_topics(scene.stack.broker))
+    assert count_messages(scene.stack, INVENTORY_QUARANTINE) == before + 1
+    scene.check()
 
 
 @pytest.mark.slow

@@ -28,7 +28,9 @@ FIELDS = [(kind, field) for kind in KINDS.values() for field in kind.fields]
 
 def fold(*values, received_at=None):
     received_at = received_at or time.time_ns()
-    return Folder().fold([Message(0, n, received_at, None, value, ()) for n, value in enumerate(values)])[0]
+    return Folder().fold(
+        [Message(0, n, received_at, None, value, (), received_at) for n, value in enumerate(values)]
+    )[0]
 
 
 def rows(value):

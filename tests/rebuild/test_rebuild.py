@@ -172,6 +172,18 @@ def test_what_a_restored_broker_lost_from_the_middle_is_carried_over(site):
     assert everything(site.clickhouse) == before
 
 
+def test_a_stored_record_that_the_replay_now_refuses_is_not_carried_over(site, monkeypatch):
+    publish(site, [record("acme", "ahead", [package("a")], at=time.time_ns() + DAY)])
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("stocktake.inventory.record.MAX_CLOCK_SKEW", 2 * DAY)
+        rebuild_here(site)
+    assert current(site.clickhouse)
+
+    outcome = rebuild_here(site)
+
+    assert (outcome.quarantined, outcome.carried, current(site.clickhouse)) == (1, 0, set())
+
+
 def test_a_topic_made_anew_loses_nothing(site):
     without_holdings = [
         record("acme", "other", [], kind="user"),
@@ -235,7 +247,7 @@ def test_an_interrupted_rebuild_carries_on(site, monkeypatch, owner, step):
     before = everything(site.clickhouse)
     original = getattr(owner, step)
 
-    def interrupted(first, generation):
+    def interrupted(first, generation, *_):
         if step == "drop_generation" and generation.number == 3:  # Clearing the way for the new tables.
             return original(first, generation)
         raise RuntimeError("interrupted")

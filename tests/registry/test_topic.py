@@ -60,7 +60,7 @@ def test_a_bundle_that_came_early_goes_through_when_redriven(workers, tenant, sa
 
 async def test_a_write_repeated_after_a_lost_reply_changes_nothing(database):
     sink, refused = RegistrySink(database), []
-    accepted = sink.prepare([Message(0, 7, 0, b"k", bundle(chain("t", "a", 3)), [])]).accepted
+    accepted = sink.prepare([Message(0, 7, 0, b"k", bundle(chain("t", "a", 3)), [], 0)]).accepted
 
     async def quarantine(refusals):
         refused.extend(refusals)
@@ -73,7 +73,9 @@ async def test_a_write_repeated_after_a_lost_reply_changes_nothing(database):
 
 async def test_no_position_passes_a_refusal_that_could_not_be_quarantined(database):
     sink, (first, _, third) = RegistrySink(database), chain("t", "a", 3)
-    messages = [Message(0, offset, 0, b"k", bundle([each]), []) for offset, each in enumerate([first, third])]
+    messages = [
+        Message(0, offset, 0, b"k", bundle([each]), [], 0) for offset, each in enumerate([first, third])
+    ]
 
     async def broken(refusals):
         raise UnavailableError("the broker", "it is down")

@@ -114,3 +114,25 @@ def test_a_log_that_begins_inside_its_first_list_takes_the_rest_from_the_files_b
     followed = osquery.follow(log, poll_seconds=0)
     assert list(iter(followed.__next__, CAUGHT_UP)) == first + later
     followed.close()
+
+
+def test_each_host_of_a_gathered_log_gets_the_rest_of_its_list(tmp_path):
+    lists = [events("q", 0, 0, map(deb, "abcd"), host=host) for host in ("one", "two")]
+    mixed = [line for pair in zip(*lists, strict=True) for line in pair]
+    later = [line for host in ("one", "two") for line in events("q", 9, 1, [deb("e")], host=host)]
+    (tmp_path / "r.log.1").write_text("".join(mixed[:4]))
+    (log := tmp_path / "r.log").write_text(snapshot("other", "x") + "".join(mixed[4:] + later))
+
+    records = run(log, "--home", tmp_path).records
+
+    last = {each["origin"]["agent_id"]: (each["mode"], names(each["items"])) for each in records}
+    assert last["osquery-one"] == last["osquery-two"] == ("snapshot", list("abcde"))
+
+
+def test_a_damaged_rotation_is_named_where_a_list_may_have_begun_in_it(tmp_path):
+    (tmp_path / "r.log.1.gz").write_bytes(gzip.compress(b"x" * 999)[:20])
+    (log := tmp_path / "r.log").write_text("".join(events("q", 0, 0, [deb("a")])))
+
+    result = run(log, "--home", tmp_path)
+
+    assert (result.exit_code, result.records) == (1, []) and "r.log.1.gz" in result.messages

@@ -96,6 +96,19 @@ def test_every_view_pages_without_loss_and_fits_its_description(site, fleet):
         assert len(lines) == len(rows) + 1
 
 
+def test_a_cursor_holds_no_command_line(site, tenant):
+    line = f"java --password=hunter2 {'x' * 8000}"
+    running = [{"pid": pid, "name": "java", "command_line": line} for pid in (1, 2)]
+    publish(site.stack, [record(tenant, "a", running, kind="process")])
+    settle(site.stack)
+    query = {"token": site.token(tenant), "name": "java", "kind": "process", "limit": 1}
+
+    first = site.api("/find", **query)
+    second = site.api("/find", after=first["next"], **query)
+
+    assert len(first["next"]) < 300 and {page["items"][0]["pid"] for page in (first, second)} == {1, 2}
+
+
 def test_a_row_that_arrives_between_pages_shifts_nothing(site, tenant):
     token = site.token(tenant)
     publish(site.stack, [record(tenant, agent, []) for agent in "bcde"])

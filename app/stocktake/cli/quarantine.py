@@ -59,14 +59,13 @@ def redrive(settings: "Settings", now: bool, **filters: str | None) -> None:
     from stocktake.errors import InputError
     from stocktake.streams import quarantine
 
-    chosen = _entries(settings, **filters)
-    entries = [entry for entry in chosen if entry.is_copied]
+    entries = _entries(settings, **filters)
     with progress_bar() as bar:
         advance = partial(bar.advance, bar.add_task("Redriving", total=len(entries)))
-        asyncio.run(quarantine.redrive(settings.broker, entries, now=now, on_sent=advance))
-    say(f"Offered {counted(len(entries), 'message')} again.")
-    if left := len(chosen) - len(entries):
-        raise InputError(f"{counted(left, 'message')} had been too large to copy, and must be sent anew")
+        offered = asyncio.run(quarantine.redrive(settings.broker, entries, now=now, on_sent=advance))
+    say(f"Offered {counted(offered, 'message')} again.")
+    if left := len(entries) - offered:
+        raise InputError(f"too large to offer again, and still listed: {counted(left, 'message')}")
 
 
 def _entries(

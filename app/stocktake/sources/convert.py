@@ -102,7 +102,7 @@ def _convert_file(stream: TextIO, path: str, options: Options, report: Report) -
     if not start:
         raise InputError("is empty")
     if osquery.recognises(head):
-        earlier = osquery.start_of_list(path, start.partition("\n")[0])
+        earlier = osquery.starts_of_lists(path)
         return osquery.convert(_lines(head, stream, name, report), name, options, report, earlier=earlier)
     if start.startswith("{"):
         return _convert_json(_whole(head, stream).encode(), name, options, report)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
+from stocktake.batching import batches
 from stocktake.errors import InputError
 from stocktake.inventory.changes import Entry
 from stocktake.inventory.cyclonedx import host_document
@@ -13,7 +14,7 @@ from stocktake.stores.clickhouse.assets import Asset
 from stocktake.stores.clickhouse.catalog import MOST_REMEMBERED
 from stocktake.stores.clickhouse.holdings import Contents, contents
 from stocktake.stores.clickhouse.host import view
-from stocktake.stores.clickhouse.hosts import Host, batches, hosts, keys_of
+from stocktake.stores.clickhouse.hosts import Host, hosts, keys_of
 from stocktake.stores.clickhouse.items import items
 from stocktake.stores.clickhouse.reads import Inventory, Tenants, read_ahead
 from stocktake.stores.listings import Row, describe_scan, stamp

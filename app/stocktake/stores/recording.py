@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import groupby
 
+from stocktake.batching import batches
 from stocktake.errors import InputError
 from stocktake.inventory.changes import Entry
 from stocktake.inventory.kinds import KINDS
@@ -22,7 +23,7 @@ from stocktake.stores.clickhouse import last_recorded
 from stocktake.stores.clickhouse.assets import Asset, assets
 from stocktake.stores.clickhouse.catalog import MOST_REMEMBERED
 from stocktake.stores.clickhouse.holdings import contents
-from stocktake.stores.clickhouse.hosts import batches, hosts
+from stocktake.stores.clickhouse.hosts import hosts
 from stocktake.stores.clickhouse.last_recorded import Mark
 from stocktake.stores.clickhouse.reads import AssetKey, Inventory, Tenants, read_ahead
 from stocktake.stores.postgres import reads
@@ -49,7 +50,8 @@ async def record(
             tally.update(event.event_type for event in events)
             tally[UNCHANGED] += len(of_tenant) - len(events)
             marks += [Mark(tenant_id, event.asset_id, event.event_hash) for event in events[-1:]]
-        last_recorded.write(inventory, registry.site_id, marks)
+        if marks:
+            last_recorded.write(inventory, registry.site_id, marks)
     return tally
 
 
@@ -66,6 +68,7 @@ async def _require_nothing_lost(
         error.add_note("First `stocktake bundle apply` every bundle that was exported since the backup.")
         error.add_note("If this still shows, the rest were never exported: go on with --accept-loss.")
         raise error
+    # Even with none, so that a user who may not write there is stopped before anything is appended.
     last_recorded.write(inventory, registry.site_id, (mark._replace(event_hash="") for mark in lost))
 
 

@@ -9,6 +9,7 @@ from aiokafka import TopicPartition
 from aiokafka.codec import zstd_encode
 from msgspec import Struct
 
+from stocktake.batching import batches
 from stocktake.errors import UnavailableError
 from stocktake.streams.broker import reader
 from stocktake.streams.publisher import MAX_VALUE_BYTES, Outgoing, Publisher
@@ -30,7 +31,9 @@ ENTRY_FIELDS = (
 )
 
 _MAX_DETAIL_BYTES = 4096
-_REDRIVEN_AT_ONCE, _BYTES_AT_ONCE = 1000, 16 << 20
+_BYTES_AT_ONCE = 16 << 20
+_LEAST_BYTES = 16 << 10  # What each entry counts for, so that a batch has at most a thousand.
+_ROOM_FOR_HEADERS = 512  # Those of a redrive, and the batch's own.
 _LEFT_AT_SOURCE = "left-at-source"
 # On a redriven message: where and when it first arrived, and whether that time is the one to judge it by.
 _FIRST_PLACE = "first-place"
@@ -66,7 +69,6 @@ class Entry(Struct, frozen=True, gc=False):
     size: int
     refused_at: tuple[int, int]  # The partition and offset of its latest refusal on the source topic.
     copy_at: tuple[int, int]  # Where that refusal's copy is in the quarantine topic.
-    is_copied: bool
 
     @property
     def id(self) -> str:
@@ -97,7 +99,7 @@ def copy_of(source: Topic, refusal: Refusal) -> Outgoing:
         "source-time": str(received_at),
         "refused-at": f"{message.partition}:{message.offset}",
     }
-    if not _fits(source, value := message.value):  # A copy that failed would stall the partition.
+    if not _fits(value := message.value, source.max_message_bytes):  # It would stall the partition.
         value, headers[_LEFT_AT_SOURCE] = b"", "true"
         headers["quarantine-detail"] += " (too large to copy: it is only on its own topic)"
     return Outgoing(message.key, value, headers | ({"tenant-id": tenant_id[:256]} if tenant_id else {}))
@@ -129,8 +131,12 @@ async def read_quarantine(url: str, source: Topic) -> tuple[list[Entry], list[Ga
     return [waiting[place] for place in sorted(waiting)], gaps
 
 
-async def redrive(url: str, entries: Sequence[Entry], *, now: bool, on_sent: Callable[[int], None]) -> None:
-    """Offer entries to their topic again, in order. One refused again comes back as the same entry."""
+async def redrive(url: str, entries: Sequence[Entry], *, now: bool, on_sent: Callable[[int], None]) -> int:
+    """Offer entries to their topic again, in order. One refused again comes back as the same entry.
+
+    Return how many were offered. The rest are too large for the topic, and stay listed.
+    """
+    offered = 0
     async with reader(url) as consumer, Publisher(url) as publisher:
         for some in _batches(entries):
             source, offers, marks = some[0].topic, [], []
@@ -138,6 +144,9 @@ async def redrive(url: str, entries: Sequence[Entry], *, now: bool, on_sent: Cal
             for entry in some:
                 if not (copy := copies.get(entry.copy_at)):
                     raise UnavailableError("the broker", f"the quarantine no longer holds {entry.id}")
+                room = source.max_message_bytes - _ROOM_FOR_HEADERS
+                if _LEFT_AT_SOURCE in dict(copy.headers) or not _fits(copy.value, room):
+                    continue
                 headers = {_FIRST_PLACE: f"{entry.id}:{entry.received_at}"}
                 if not now:
                     headers[JUDGED_AT] = str(entry.received_at)
@@ -145,7 +154,9 @@ async def redrive(url: str, entries: Sequence[Entry], *, now: bool, on_sent: Cal
                 marks.append(Outgoing(copy.key, b"", {_REDRIVEN: _refusal_id(entry)}))
             await publisher.publish(source, offers)
             await set_aside(publisher, QUARANTINES[source], marks)
+            offered += len(offers)
             on_sent(len(some))
+    return offered
 
 
 def is_copy(headers: Mapping[str, str]) -> bool:
@@ -157,24 +168,16 @@ def refused_at(headers: Mapping[str, str]) -> str:
     return headers.get("refused-at") or f"{headers['source-partition']}:{headers['source-offset']}"
 
 
-def _fits(source: Topic, value: bytes | None) -> bool:
+def _fits(value: bytes | None, room: int) -> bool:
     """A topic limits what a message takes once compressed, and ours may compress it less well."""
-    if value is None or len(value) <= source.max_message_bytes:
+    if value is None or len(value) <= room:
         return True
-    return len(value) <= MAX_VALUE_BYTES and len(zstd_encode(value)) <= source.max_message_bytes
+    return len(value) <= MAX_VALUE_BYTES and len(zstd_encode(value)) <= room
 
 
 def _batches(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
     for _, of_topic in groupby(entries, key=lambda entry: entry.topic.name):
-        batch: list[Entry] = []
-        size = 0
-        for entry in of_topic:
-            batch.append(entry)
-            if (size := size + entry.size) >= _BYTES_AT_ONCE or len(batch) >= _REDRIVEN_AT_ONCE:
-                yield batch
-                batch, size = [], 0
-        if batch:
-            yield batch
+        yield from batches(of_topic, _BYTES_AT_ONCE, lambda entry: entry.size + _LEAST_BYTES)
 
 
 async def _copies(
@@ -215,5 +218,4 @@ def _entry(source: Topic, note: Note) -> Entry:
         note.size,
         (int(refused_partition), int(refused_offset)),
         (note.partition, note.offset),
-        is_copied=_LEFT_AT_SOURCE not in headers,
     )

@@ -4,6 +4,7 @@ A copy can be megabytes, and the topic never forgets. So each write is followed 
 a small topic. Offsets without a note, after a crash or from another program, are read in full.
 """
 
+import logging
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
@@ -12,13 +13,17 @@ import msgspec
 from aiokafka import TopicPartition
 from msgspec import Struct
 
-from stocktake.errors import UnavailableError
+from stocktake.batching import batches
+from stocktake.errors import SetupError, UnavailableError
 from stocktake.streams.broker import admin_client, reader
 from stocktake.streams.publisher import Outgoing, Publisher
 from stocktake.streams.topics import QUARANTINE_INDEX, Topic, partitions_of
 
 _NOTES_PER_MESSAGE = 200  # Each is at most 6 KB.
+_NOTE_SECONDS = 3
 _STALLED_MS = 30_000
+
+log = logging.getLogger(__name__)
 
 
 class Note(Struct, array_like=True, gc=False):
@@ -40,11 +45,14 @@ async def set_aside(publisher: Publisher, quarantine: Topic, messages: Sequence[
         _note(place.partition, place.offset, *message)
         for place, message in zip(places, messages, strict=True)
     ]
-    pages = (notes[start : start + _NOTES_PER_MESSAGE] for start in range(0, len(notes), _NOTES_PER_MESSAGE))
-    await publisher.publish(
-        QUARANTINE_INDEX,
-        (Outgoing(quarantine.name.encode(), msgspec.msgpack.encode(page), {}) for page in pages),
-    )
+    key = quarantine.name.encode()
+    pages = (Outgoing(key, msgspec.msgpack.encode(page), {}) for page in batches(notes, _NOTES_PER_MESSAGE))
+    try:
+        await publisher.publish(QUARANTINE_INDEX, pages, timeout=_NOTE_SECONDS)
+    except (UnavailableError, SetupError) as error:  # The copies are safe, and a retry would repeat them.
+        log.warning(
+            f"cannot write {QUARANTINE_INDEX.name}, so listings will be slower", extra={"cause": str(error)}
+        )
 
 
 class NoteReader:

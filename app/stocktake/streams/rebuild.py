@@ -20,7 +20,7 @@ from stocktake.streams import progress
 from stocktake.streams.broker import reader
 from stocktake.streams.inventory_sink import InventorySink
 from stocktake.streams.publisher import Publisher
-from stocktake.streams.quarantine import Gap, read_quarantine
+from stocktake.streams.quarantine import Gap, read_entries, read_quarantine
 from stocktake.streams.registry_sink import RegistrySink
 from stocktake.streams.replay import Replay
 from stocktake.streams.sink import Positions, Sink
@@ -64,7 +64,10 @@ async def rebuild_inventory(
             await replay.to_end()
             # After the replay, so that what left the topic during it is carried too.
             horizons = await _horizons(broker)
-            carried = await asyncio.to_thread(lambda: Carrier(store, source, horizons).carry(target, started))
+            refused = [(*each.refused_at, each.received_at) for each in await read_entries(broker, INVENTORY)]
+            carried = await asyncio.to_thread(
+                lambda: Carrier(store, source, horizons).carry(target, started, refused)
+            )
             if await asyncio.to_thread(schema.greatest, store, WRITTEN) != target.number:
                 await _get_nearly_level(replay)
                 await _commit(broker, INVENTORY, target.group, replay.positions, patience=_COMMIT_SECONDS)

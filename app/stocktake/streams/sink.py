@@ -21,7 +21,7 @@ class Message(Struct, gc=False):
     key: bytes | None
     value: bytes | None
     headers: Sequence[tuple[str, bytes | None]]
-    appended_at: int = 0  # When the broker appended this very message.
+    appended_at: int  # When the broker appended this very message.
 
 
 class Refusal(NamedTuple):

@@ -1,10 +1,9 @@
 """The registry's chains, the quarantine and the workers."""
 
 import asyncio
+import hmac
 from collections import Counter
 from dataclasses import asdict
-from itertools import groupby
-from operator import attrgetter, itemgetter
 from typing import Any
 
 from stocktake.errors import InputError, SetupError, UnavailableError
@@ -15,9 +14,8 @@ from stocktake.stores.postgres.connection import connect
 from stocktake.streams.feeds import TOPICS, feed_status, feeds_of
 from stocktake.streams.quarantine import ENTRY_FIELDS, Entry, read_entries
 from stocktake.web.parameters import Parameter
-from stocktake.web.views import NOT_A_CURSOR, Answer, Listing, NotFoundError, Question, View, by, rows_by
+from stocktake.web.views import NOT_A_CURSOR, Answer, Key, Listing, NotFoundError, Question, View, by, rows_by
 
-_RECEIVED_AT = attrgetter("received_at")
 _STATUS_FIELDS = ("worker", "state", "quarantined")
 _OPERATOR_FIELDS = ("topic", "group", "members", "lag", "overtaken")
 
@@ -58,15 +56,19 @@ async def _visible_entries(question: Question, feed: str) -> list[Entry]:
 async def _quarantine(question: Question) -> Answer:
     feeds = await asyncio.gather(*(_visible_entries(question, feed) for feed in feeds_of(question.settings)))
     entries = [entry for feed in feeds for entry in feed]
-    # Offsets would tell a tenant how much the others send, so even the cursor goes without them.
+    # Offsets would tell a tenant how much the others send, so even its cursor holds only a keyed hash.
     hidden = {} if question.tenants is None else dict.fromkeys(("partition", "offset"))
-    chosen = (entry for entry in entries if question["reason"] in (None, entry.reason))
-    found = [
-        ((-at, -number), entry)
-        for at, alike in groupby(sorted(chosen, key=_RECEIVED_AT), key=_RECEIVED_AT)
-        for number, entry in enumerate(alike)
-    ]
-    listing = Listing(found[::-1], itemgetter(0), lambda each: each[1].as_row() | hidden, ENTRY_FIELDS)
+    secret = f"{question.settings.broker} {question.settings.postgres}".encode()
+
+    def key(entry: Entry) -> Key:
+        place = [entry.topic.name, entry.partition, -entry.offset]
+        return [
+            -entry.received_at,
+            hmac.digest(secret, str(place).encode(), "sha256").hex() if hidden else place,
+        ]
+
+    found = sorted((entry for entry in entries if question["reason"] in (None, entry.reason)), key=key)
+    listing = Listing(found, key, lambda entry: entry.as_row() | hidden, ENTRY_FIELDS)
     return Answer(listing, {"reasons": dict(Counter(entry.reason for entry in entries))})
 
 

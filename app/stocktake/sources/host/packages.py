@@ -100,19 +100,19 @@ def _read_snaps(root: Root, reading: Reading) -> None:
 
 def _read_flatpaks(root: Root, reading: Reading) -> None:
     deployed = (
-        (name, architecture, f"{place}/{name}/{architecture}/{branch}/active")
+        (name, architecture, branch, f"{place}/{name}/{architecture}/{branch}/active")
         for place in (f"{_FLATPAK}/app", f"{_FLATPAK}/runtime")
         for name in root.names(place)
         for architecture in root.names(f"{place}/{name}")
         if architecture != "current"
         for branch in root.names(f"{place}/{name}/{architecture}")
     )
-    for name, architecture, active in deployed:
+    for name, architecture, branch, active in deployed:
         if root.has(active):
             files = (f"metainfo/{name}.metainfo", f"metainfo/{name}.appdata", f"appdata/{name}.appdata")
             version = _FLATPAK_VERSION.search(
                 "".join(root.hint(f"{active}/files/share/{each}.xml") for each in files)
             )
-            reading.add(
-                name=name, version=version and version[1], architecture=architecture, manager="flatpak"
-            )
+            # Runtimes stand side by side, and their branch is often all that tells them apart.
+            stated = version[1] if version else branch
+            reading.add(name=name, version=stated, architecture=architecture, manager="flatpak")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from stocktake.sources.osquery.rotation import start_of_list
+from stocktake.sources.osquery.rotation import starts_of_lists
 from stocktake.sources.osquery.runs import CAUGHT_UP
 
 _BLOCK_BYTES = 1 << 20
@@ -35,8 +35,7 @@ class _Log:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file = path.open("rb")
-        first_line = self._file.readline(_BLOCK_BYTES).decode("utf-8-sig", "replace")
-        self._earlier = start_of_list(str(path), first_line)
+        self._earlier = starts_of_lists(str(path))
         self._position = 0
         self._pieces: list[bytes] = []  # Of a line whose end is yet to be written.
         self._mark = b""  # The last bytes read. If they change, the file was emptied and written again.

@@ -1,15 +1,34 @@
 """How the files of a rotated log follow each other."""
 
 import glob
-import json
 import math
 import re
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+from msgspec import Raw, Struct
+
+from stocktake.errors import InputError
+from stocktake.inventory.json_form import DECODE_ERRORS
 from stocktake.sources.files import open_text
 
-_STAMP = ("name", "hostIdentifier", "unixTime", "epoch", "counter")
+
+class _Row(Struct, rename="camel", gc=False):
+    """A line in event form."""
+
+    name: str
+    unix_time: int
+    action: str
+    columns: Raw
+    host_identifier: str = ""
+    hostname: str = ""
+    epoch: int = 0
+    counter: int = -1
+
+
+_DECODE = msgspec.json.Decoder(_Row, strict=False).decode
+_OF_A_LIST = re.compile(r'"counter"\s*:\s*"?0\b|"action"\s*:\s*"snapshot"')
 
 
 def oldest_first(path: str) -> tuple[str, float]:
@@ -21,29 +40,32 @@ def oldest_first(path: str) -> tuple[str, float]:
     return path, math.inf
 
 
-def start_of_list(path: str, first_line: str) -> list[str]:
-    """Return the lines that rotation parted from the full list that this file begins in.
+def starts_of_lists(path: str) -> list[str]:
+    """Return the lines that rotation parted from the full lists that this file goes on with, of any host.
 
     In event form nothing marks a list's first row, so the remainder alone would pass for the whole.
     """
-    if not (stamp := _stamp_of_list(first_line)):
-        return []
     log, age = oldest_first(str(Path(path)))
     siblings = map(str, Path(log).parent.glob(f"{glob.escape(Path(log).name)}?*"))
     older = [name for name in siblings if (log, -math.inf) < oldest_first(name) < (log, age)]
+    stamps = {stamp for stamp, _ in _rows_of_lists(path)} if older and Path(path).is_file() else set()
     lines: list[str] = []
-    for name in sorted(older, key=oldest_first, reverse=True):
-        with open_text(name, errors="replace") as stream:
-            found = [line for line in stream if stamp[2] in line and _stamp_of_list(line) == stamp]
+    for name in sorted(older, key=oldest_first, reverse=True) if stamps else ():
+        try:
+            found = [line for stamp, line in _rows_of_lists(name) if stamp in stamps]
+        except InputError as error:
+            raise InputError(f"may go on with a list of {error}; mend that file, or move it away") from None
         if not found:
             break
         lines = found + lines
     return lines
 
 
-def _stamp_of_list(line: str) -> list[str] | None:
-    with suppress(ValueError, RecursionError, AttributeError):
-        get = json.loads(line).get
-        if get("columns") and (get("action") == "snapshot" or get("counter") in (0, "0")):
-            return [str(get(key)) for key in _STAMP]
-    return None
+def _rows_of_lists(path: str) -> Iterator[tuple[tuple[str | int, ...], str]]:
+    with open_text(path, errors="replace") as stream:
+        for line in filter(_OF_A_LIST.search, stream):
+            try:
+                row = _DECODE(line)
+            except DECODE_ERRORS:
+                continue
+            yield (row.name, row.host_identifier or row.hostname, row.unix_time, row.epoch, row.counter), line

@@ -1,10 +1,10 @@
 """Bring over from one generation to the next whatever a replay cannot, because the topic has lost it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from stocktake.stores.clickhouse import schema
-from stocktake.stores.clickhouse.connection import ClickHouse
+from stocktake.stores.clickhouse.connection import ClickHouse, External, external
 from stocktake.stores.clickhouse.schema import Generation
 from stocktake.times import SECOND
 
@@ -27,6 +27,7 @@ class Carrier:
         self._store, self._source, self._horizons = store, source, horizons
         self._intact = schema.intact_tables(store, source)
         self._never_replayed = "0"
+        self._tables: list[External] = []
 
     @property
     def missing(self) -> list[str]:
@@ -36,12 +37,17 @@ class Carrier:
         """Whether the tables that are left show records that are not on the topic."""
         return any(self._count(table) for table in (_RECORDS, *_CURRENT) if table in self._intact)
 
-    def carry(self, target: Generation, replayed_until: int) -> int:
-        """Copy the rows, and return for how many records. Doing it again changes nothing."""
+    def carry(self, target: Generation, replayed_until: int, refused: Iterable[tuple[int, int, int]]) -> int:
+        """Copy the rows, and return for how many records. Doing it again changes nothing.
+
+        `refused` is the partition, offset and time of receipt of what is in quarantine, and so not lost.
+        """
+        self._tables = [external("refused", refused, partition="UInt32", offset="UInt64", at="Int64")]
         # A broker that was restored has lost messages from the middle, which only the replay can show.
         place = "cityHash64(partition, offset, appended_at)"
         self._never_replayed = f"""toUnixTimestamp64Nano(appended_at) < {replayed_until}
-            AND {place} NOT IN (SELECT {place} FROM {_RECORDS}{target.suffix})"""
+            AND {place} NOT IN (SELECT {place} FROM {_RECORDS}{target.suffix})
+            AND (partition, offset, toUnixTimestamp64Nano(received_at)) NOT IN refused"""
         records = self._count(_RECORDS) if self._intact.issuperset(_HISTORY) else 0
         # The records come last, since all else is chosen by those that are still missing.
         tables = [*(_CURRENT if self._intact.issuperset(_CURRENT) else ()), *(_HISTORY if records else ())]
@@ -52,12 +58,13 @@ class Carrier:
             if table == _RECORDS:
                 has_holdings = f"(digest, month) IN (SELECT digest, month FROM holdings{target.suffix})"
                 wanted += f" AND (items = 0 OR kind = 'process' OR {has_holdings})"
-            self._store.query(f"INSERT INTO {new} ({names}) SELECT {names} FROM {old} FINAL WHERE {wanted}")
+            statement = f"INSERT INTO {new} ({names}) SELECT {names} FROM {old} FINAL WHERE {wanted}"
+            self._store.query(statement, external_tables=self._tables)
         return records
 
     def _count(self, table: str) -> int:
         query = f"SELECT count() FROM {table}{self._source.suffix} FINAL WHERE {self._gone(table)}"
-        return int(self._store.query(query)[0][0])
+        return int(self._store.query(query, external_tables=self._tables)[0][0])
 
     def _gone(self, table: str) -> str:
         """The condition on a table's rows that a replay would not write them."""

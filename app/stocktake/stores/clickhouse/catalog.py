@@ -34,7 +34,7 @@ def entries_numbered(inventory: Inventory, kind: Kind, wanted: Iterable[int]) ->
 
 
 def ranks(entries: Mapping[int, Entry]) -> dict[int, int]:
-    """Each entry's place in the order of the fields, and in that order."""
+    """Each entry's place in the order of the fields."""
     ordered = sorted(entries, key=lambda number: list(entries[number].item.values()))
     return {number: place for place, number in enumerate(ordered)}
 

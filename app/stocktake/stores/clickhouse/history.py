@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from stocktake.batching import batches
 from stocktake.errors import InputError
 from stocktake.inventory.changes import Difference, State, Step, name_of, replay, state_of
 from stocktake.inventory.kinds import KINDS, PACKAGE, Kind
@@ -104,35 +106,22 @@ def timelines(
 def replayed(
     inventory: Inventory, wanted: Iterable[Timeline], since: int
 ) -> Iterator[tuple[Timeline, Step, list[Difference]]]:
-    for batch in _batches(wanted):
-        contents = _unsettled_contents(inventory, batch)
-        for timeline in batch:
-            for step, differences in replay(timeline.kind, timeline.steps, contents):
-                if step.at >= since:
-                    yield timeline, step, differences
+    for kind, of_kind in groupby(wanted, key=lambda timeline: timeline.kind):
+        for batch in batches(of_kind, _STEPS_PER_QUERY, lambda timeline: len(timeline.steps)):
+            contents = _unsettled_contents(inventory, kind, batch)
+            for timeline in batch:
+                for step, differences in replay(kind, timeline.steps, contents):
+                    if step.at >= since:
+                        yield timeline, step, differences
 
 
-def _batches(wanted: Iterable[Timeline]) -> Iterator[list[Timeline]]:
-    """Each is of one kind."""
-    batch: list[Timeline] = []
-    size = 0
-    for timeline in wanted:
-        if batch and (size >= _STEPS_PER_QUERY or timeline.kind is not batch[0].kind):
-            yield batch
-            batch, size = [], 0
-        batch.append(timeline)
-        size += len(timeline.steps)
-    if batch:
-        yield batch
-
-
-def _unsettled_contents(inventory: Inventory, batch: Sequence[Timeline]) -> dict[int, State]:
+def _unsettled_contents(inventory: Inventory, kind: Kind, batch: Sequence[Timeline]) -> dict[int, State]:
     """What each digest holds, less the entries that the host had throughout, which are nearly all.
 
     An entry was there throughout if one snapshot of each full scan has it, and no other record touches
     its bucket.
     """
-    kind, uses = batch[0].kind, []
+    uses = []
     for place, timeline in enumerate(batch):
         snapshots, others = set[int](), set[int]()
         for step in timeline.steps:

@@ -1,15 +1,13 @@
 """The fleet as one kind sees it: each asset with its line."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from msgspec import Struct
 
 from stocktake.inventory.kinds import Kind
 from stocktake.stores.clickhouse.reads import RANK, AssetKey, Inventory, Tenants, horizon, scope
-
-T = TypeVar("T")
 
 _MOST_LISTED = 1000
 
@@ -77,7 +75,3 @@ def scope_of(assets: Collection[AssetKey]) -> tuple[str, dict[str, Any]]:
 
 def keys_of(assets: Sequence[Host]) -> list[AssetKey]:
     return [(host.tenant_id, host.agent_id) for host in assets]
-
-
-def batches(assets: Sequence[T], size: int) -> Iterator[Sequence[T]]:
-    return (assets[start : start + size] for start in range(0, len(assets), size))

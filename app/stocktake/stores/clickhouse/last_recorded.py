@@ -24,9 +24,8 @@ def read(inventory: Inventory, site_id: str, tenants: Tenants) -> list[Mark]:
 
 
 def write(inventory: Inventory, site_id: str, marks: Iterable[Mark]) -> None:
-    if rows := list(marks):
-        inventory.query(
-            "INSERT INTO last_recorded SELECT %(site)s, *, now64(9) FROM marks",
-            {"site": site_id},
-            external("marks", rows, **dict.fromkeys(Mark._fields, "String")),
-        )
+    inventory.query(
+        "INSERT INTO last_recorded SELECT %(site)s, *, now64(9) FROM marks",
+        {"site": site_id},
+        external("marks", marks, **dict.fromkeys(Mark._fields, "String")),
+    )

@@ -11,6 +11,7 @@ from stocktake.stores.clickhouse import history, holdings
 from stocktake.stores.clickhouse.assets import Asset
 from stocktake.stores.clickhouse.hosts import hosts
 from stocktake.stores.clickhouse.reads import Inventory, Tenants
+from stocktake.stores.clickhouse.schema import Generation
 from stocktake.times import DAY, HOUR, format_time
 
 UNKNOWN = "unknown"
@@ -46,17 +47,18 @@ def scan_ages(assets: Iterable[Asset]) -> list[tuple[str, int]]:
 
 
 class DailyChanges:
-    """Remembers what each timeline adds up to. Its digests name its contents, so that is never stale."""
+    """Remembers what each timeline adds up to. In one generation, its digests fix its contents."""
 
     def __init__(self) -> None:
-        self._counted: dict[tuple[Step, ...], list[tuple[tuple[int, str], int]]] = {}
+        self._counted: dict[Generation, dict[tuple[Step, ...], list[tuple[tuple[int, str], int]]]] = {}
 
     def count(self, inventory: Inventory, tenants: Tenants, days: int) -> list[Day]:
         """The last days up to today, oldest first."""
         first = time.time_ns() // DAY - days + 1
         timelines = history.timelines(inventory, tenants, first * DAY)
-        if len(counted := self._counted) > _MOST_REMEMBERED + len(timelines):
-            counted = self._counted = {}
+        if len(counted := self._counted.get(inventory.generation, {})) > _MOST_REMEMBERED + len(timelines):
+            counted = {}
+        self._counted = {inventory.generation: counted}
         new = {each.steps: each for each in timelines if each.steps not in counted}
         found: dict[tuple[Step, ...], Counter[tuple[int, str]]] = {steps: Counter() for steps in new}
         for timeline, step, differences in history.replayed(inventory, new.values(), since=0):

@@ -6,10 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 
+from stocktake.batching import batches
 from stocktake.errors import InputError
 from stocktake.inventory.changes import Entry, name_of
 from stocktake.inventory.kinds import OPERATING_SYSTEM
@@ -20,7 +21,7 @@ from stocktake.stores.clickhouse.assets import assets
 from stocktake.stores.clickhouse.connection import numbers
 from stocktake.stores.clickhouse.first_seen import Sightings, sightings
 from stocktake.stores.clickhouse.holdings import Stacks
-from stocktake.stores.clickhouse.hosts import Host, batches, hosts, keys_of
+from stocktake.stores.clickhouse.hosts import Host, hosts, keys_of
 from stocktake.stores.clickhouse.items import items
 from stocktake.stores.clickhouse.reads import Inventory, Tenants, horizon, together
 
@@ -35,9 +36,15 @@ class Match(Struct, gc=False):
     last_seen: int
 
     @property
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[str, ...]:
         """Unique, and rising along an answer."""
-        return *self.host.key, *("" if value is None else value for value in self.entry.item.values())
+        return *self.host.key, *_order(self.entry)
+
+
+def _order(entry: Entry) -> tuple[str, ...]:
+    """Short and never a secret, since it goes into addresses as a cursor."""
+    item = entry.item
+    return name_of(item), item.get("version", ""), item.get("architecture", ""), entry.item_id
 
 
 class Spread(NamedTuple):
@@ -51,7 +58,7 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True)
 class Answer:
-    """Hosts are in the order of tenant and agent, and a host's matches in the order of their fields."""
+    """Hosts are in the order of tenant and agent, and a host's matches by name and version."""
 
     question: Question
     matches: list[Match]  # With those whose version cannot be compared.
@@ -179,7 +186,7 @@ def _held_matches(
     digests = dict(stacks.holdings(tuple[int, list[int]], select, numbers("wanted", known)))
     _require_few(sum(map(len, digests.values())))
     held = defaultdict(list)
-    for number in catalog.ranks(known):
+    for number in sorted(known, key=lambda number: _order(known[number])):
         for digest in digests.get(number, ()):
             held[digest].append(number)
 
