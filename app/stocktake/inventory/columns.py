@@ -13,13 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
+from ptars import HandlerPool
 
 from stocktake.inventory import json_form
 from stocktake.inventory.kinds import LARGEST, LIST_TYPES, Field, Kind, Type
-from stocktake.inventory.proto_columns import WellFormed, items_of, well_formed
-from stocktake.inventory.protos import item_bytes_class, items_class
-from stocktake.inventory.record import Encoding, Record
-from stocktake.inventory.repeats import STAND_IN_SECONDS, binary_array, find_repeats
+from stocktake.inventory.protos import envelope_class, items_class
+from stocktake.inventory.record import Encoding
+from stocktake.inventory.repeats import STAND_IN_SECONDS, find_repeats
 from stocktake.inventory.wire import Piece
 from stocktake.times import SECOND, parse_time
 
@@ -49,18 +49,7 @@ class Columns:
     faults: _Faults  # Why a distinct item could not be decoded.
 
 
-def item_bytes(records: Sequence[Record], split: Sequence[Sequence[Piece]]) -> pa.Array:
-    """Every item of some records of one encoding, undecoded. `split` is what `split_items` made of each."""
-    if records[0].encoding is Encoding.PROTOBUF:  # Without making an object of each.
-        view = item_bytes_class()
-        return items_of(view, [well_formed(view, record.items) for record in records])
-    pieces = list(chain.from_iterable(split))
-    offsets = np.zeros(len(pieces) + 1, np.int64)
-    np.cumsum(np.fromiter(map(len, pieces), np.int64, len(pieces)), out=offsets[1:])
-    return binary_array(b"".join(pieces), offsets)
-
-
-def decode_columns(kind: Kind, encoding: Encoding, items: pa.Array) -> Columns:
+def decode_columns(kind: Kind, encoding: Encoding, items: Sequence[Piece]) -> Columns:
     decode = _from_json if encoding is Encoding.JSON else _from_protobuf
     spared = np.empty(0, np.int64)
     while True:
@@ -81,11 +70,15 @@ def decode_columns(kind: Kind, encoding: Encoding, items: pa.Array) -> Columns:
 
 
 def _from_protobuf(kind: Kind, items: list[bytes]) -> tuple[_Fields, NDArray[np.intp], _Faults]:
-    def body(some: list[bytes]) -> WellFormed:
-        return well_formed(items_class(kind), item_bytes_class()(items=some).SerializeToString())
+    def well_formed(some: list[bytes]) -> bytes:
+        # ptars trusts its input, and a malformed message can crash the process. So it gets only what
+        # protobuf itself has read and written again.
+        message = items_class(kind).FromString(envelope_class()(items=some).SerializeToString())
+        message.DiscardUnknownFields()
+        return bytes(message.SerializeToString())
 
-    bodies, faults = _in_bulk(body, items, (DecodeError,), blank=b"")
-    decoded = items_of(items_class(kind), bodies).field(kind.name)
+    bodies, faults = _in_bulk(well_formed, items, (DecodeError,), blank=b"")
+    decoded = _handler(kind).list_to_record_batch(bodies).column("items").flatten().field(kind.name)
     fields = {field.name: decoded.field(field.name) for field in kind.fields}
     # ptars marks elements as never null, and columns must be of one type to be joined with JSON's.
     fields |= {f.name: fields[f.name].cast(ARROW_TYPES[f.type]) for f in kind.fields if f.type in LIST_TYPES}
@@ -174,6 +167,12 @@ def _split_time(text: str) -> tuple[int, int] | None:
         return divmod(parse_time(text), SECOND) if text else None
     except ValueError:
         return 0, -1
+
+
+@cache
+def _handler(kind: Kind) -> Any:
+    descriptor = items_class(kind).DESCRIPTOR
+    return HandlerPool([descriptor.file]).get_for_message(descriptor)
 
 
 @cache

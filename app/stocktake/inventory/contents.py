@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from stocktake.errors import RefusedError
 from stocktake.inventory.checks import first_breaches
-from stocktake.inventory.columns import Columns, decode_columns, item_bytes
+from stocktake.inventory.columns import Columns, decode_columns
 from stocktake.inventory.entries import Entries, distinct_entries, either_side, ranks
 from stocktake.inventory.kinds import KINDS, Kind, Type
 from stocktake.inventory.record import DELTA, Encoding, Record, violation
@@ -76,11 +76,11 @@ def _checked_groups(
 
 def _split(
     records: Sequence[Record], members: list[int], refusals: dict[int, RefusedError]
-) -> Iterator[tuple[list[int], pa.Array, NDArray[np.int64]]]:
+) -> Iterator[tuple[list[int], list[Piece], NDArray[np.int64]]]:
     """Gather the items of some records into groups: the records' places, the items, and how many each has."""
     places: list[int] = []
-    split: list[Sequence[Piece]] = []
-    total = 0
+    counts: list[int] = []
+    items: list[Piece] = []
     for place in members:
         try:
             check_count(records[place], len(own := split_items(records[place])))
@@ -88,12 +88,11 @@ def _split(
             refusals[place] = refusal
         else:
             places.append(place)
-            split.append(own)
-            total += len(own)
-        if places and (total >= _MAX_GROUP_ITEMS or place == members[-1]):
-            counts = np.array(list(map(len, split)), np.int64)
-            yield places, item_bytes([records[each] for each in places], split), counts
-            places, split, total = [], [], 0
+            counts.append(len(own))
+            items += own[:]
+        if places and (len(items) >= _MAX_GROUP_ITEMS or place == members[-1]):
+            yield places, items, np.array(counts, np.int64)
+            places, counts, items = [], [], []
 
 
 class _Items(NamedTuple):

@@ -24,16 +24,9 @@ def message_class(full_name: str) -> Any:
 def envelope_class() -> Any:
     """A Record whose items are left as bytes."""
 
-    return _view(_leave_items_as_bytes)
-
-
-@cache
-def item_bytes_class() -> Any:
-    """The same, with nothing but its items."""
-
     def cut(messages: _Messages) -> None:
-        _keep_only(messages["Record"], "items")
-        _leave_items_as_bytes(messages)
+        items = next(field for field in messages["Record"].field if field.name == "items")
+        _retype(items, FieldDescriptorProto.TYPE_BYTES)
 
     return _view(cut)
 
@@ -75,11 +68,6 @@ def _pool(cut: Callable[[_Messages], None]) -> descriptor_pool.DescriptorPool:
     for file in files:
         pool.Add(file)
     return pool
-
-
-def _leave_items_as_bytes(messages: _Messages) -> None:
-    items = next(field for field in messages["Record"].field if field.name == "items")
-    _retype(items, FieldDescriptorProto.TYPE_BYTES)
 
 
 def _keep_only(message: DescriptorProto, name: str) -> None:

@@ -5,6 +5,7 @@ ends in a whole-second time, as producers write it, that is read in bulk and ove
 Anything spelled otherwise is left alone, and only decodes more slowly.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from stocktake.inventory.kinds import Kind
 from stocktake.inventory.record import Encoding
+from stocktake.inventory.wire import Piece
 
 # As a varint this is not UTF-8, so if what looked like a time was the end of some text, decoding fails.
 STAND_IN_SECONDS = 2**35 - 1
@@ -32,18 +34,18 @@ class Repeats:
     seconds: NDArray[np.int64]  # And what it was.
 
 
-def find_repeats(kind: Kind, encoding: Encoding, items: pa.Array, spared: _Places) -> Repeats:
+def find_repeats(kind: Kind, encoding: Encoding, items: Sequence[Piece], spared: _Places) -> Repeats:
     """The items at `spared` keep their times."""
-    _, bounds, values = items.cast(pa.large_binary()).buffers()
-    offsets = np.frombuffer(bounds, np.int64, len(items) + 1, 8 * items.offset)
-    data = np.frombuffer(values or b"", np.uint8).copy()
+    data = np.frombuffer(bytearray().join(items), np.uint8)
+    offsets = np.zeros(len(items) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, items), np.int64, len(items)), out=offsets[1:])
     lifted = seconds = np.empty(0, np.int64)
     if kind.time_field and not kind.is_identified_by_time:
         lengths = np.diff(offsets)
         lengths[spared] = 0
         lift = _lift_json_times if encoding is Encoding.JSON else _lift_protobuf_times
         lifted, seconds = lift(kind, data, offsets[1:], lengths)
-    encoded = binary_array(data, offsets).dictionary_encode()
+    encoded = _binary(data, offsets).dictionary_encode()
     return Repeats(encoded.dictionary.to_pylist(), encoded.indices.to_numpy(), lifted, seconds)
 
 
@@ -72,7 +74,7 @@ def _lift_json_times(kind: Kind, data: _Bytes, ends: _Places, lengths: _Places) 
     is_closed = _equal(tails[:, -3:], b'Z"}')
     places, texts = places[is_closed], tails[is_closed, -2 - width : -2].ravel()
     try:
-        times = binary_array(texts, np.arange(len(places) + 1) * width).cast(pa.large_string())
+        times = _binary(texts, np.arange(len(places) + 1) * width).cast(pa.large_string())
         seconds = times.cast(pa.timestamp("s", "UTC")).cast(pa.int64()).to_numpy()
     except pa.ArrowInvalid:
         return places[:0], places[:0]
@@ -103,7 +105,7 @@ def _overwrite(data: _Bytes, ends: _Places, stand_in: _Bytes) -> None:
         sliding_window_view(data, len(stand_in), writeable=True)[ends - len(stand_in)] = stand_in
 
 
-def binary_array(data: _Bytes | bytes, offsets: _Places) -> pa.Array:
+def _binary(data: _Bytes, offsets: _Places) -> pa.Array:
     return pa.Array.from_buffers(
         pa.large_binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)]
     )

@@ -1,4 +1,5 @@
--- A batch is written in the order of this file, so whatever a reader finds has all that it refers to.
+-- A batch goes to the first three tables, and then to the rest in the order of this file, so whatever a
+-- reader finds has all that it refers to.
 
 -- Each distinct item of the whole fleet, without its time. Processes are left out.
 CREATE TABLE IF NOT EXISTS catalog${g} (

@@ -61,7 +61,7 @@ def _decoder(of: Any) -> Callable[[str], Any]:
 
 
 def together(*reads: Callable[[], Any]) -> list[Any]:
-    """Run reads at once. Even the smallest query takes milliseconds to plan, and on one core."""
+    """Run statements at once. Even the smallest query takes milliseconds to plan, and on one core."""
     with ThreadPoolExecutor(len(reads) or 1) as pool:
         return list(pool.map(lambda read: read(), reads))
 

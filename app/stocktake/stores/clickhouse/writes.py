@@ -12,6 +12,7 @@ from stocktake.inventory.record import MODES, SNAPSHOT, Reception
 from stocktake.inventory.rows import blocks
 from stocktake.stores.clickhouse import shards
 from stocktake.stores.clickhouse.connection import ClickHouse, external
+from stocktake.stores.clickhouse.reads import together
 from stocktake.stores.clickhouse.schema import Generation
 
 _NO_RECEPTION = Reception()
@@ -61,12 +62,18 @@ def write(
     store: ClickHouse, target: Generation, accepted: Sequence[Accepted], positions: Mapping[int, int]
 ) -> None:
     """Store records and then how far they reach. Stopping anywhere, or repeating any of it, is harmless."""
-    if accepted:
+
+    def write_history() -> None:
         for block in blocks(_new_to_history(store, target, accepted)):
             store.insert(target.sql("catalog${g}"), block.catalog())
             store.insert(target.sql("holdings${g}"), block.holdings())
+
+    def write_items() -> None:
         for block in blocks(newest_of_each_content(accepted)):
             store.insert(target.sql("asset_inventory${g}"), block.items())
+
+    if accepted:
+        together(write_history, write_items)  # Neither refers to the other.
         _write_records_and_scans(store, target, accepted)
     if positions:
         rows = [
