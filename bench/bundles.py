@@ -8,6 +8,7 @@ import asyncio
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -213,32 +214,44 @@ def report(name, ours, theirs, their_name, target):
 async def race(dotnet, server, scale):
     count = max(int(EVENTS * scale), 8)
     small = dotnet.make(count)
-    met, verifying, applying = [], [], []
-    for data, events, runs in ((small, count, 3), (multiplied(small, 10), 10 * count, 1)):
-        verifying.append(events / min(verify_seconds(data) for _ in range(2 * runs)))
-        theirs = dotnet.events_per_second(data)
-        met.append(report(f"verify {events:,}", verifying[-1], theirs, ".NET", MIN_VERIFY_RATIO))
+    large = multiplied(small, 10)
+    met = []
+    for data, events, runs in ((small, count, 3), (large, 10 * count, 1)):
+        rate = events / min(verify_seconds(data) for _ in range(2 * runs))
+        met.append(
+            report(f"verify {events:,}", rate, dotnet.events_per_second(data), ".NET", MIN_VERIFY_RATIO)
+        )
         ours, loop = [], []
         for _ in range(runs):
             async with database(server) as (url, _):
                 ours.append(await apply_seconds(data, url))
             async with database(server) as (_, connection):
                 loop.append(await loop_seconds(data, connection))
-        applying.append(events / min(ours))
         name = f"verify and apply {events:,}"
-        met.append(report(name, applying[-1], events / min(loop), "row by row", MIN_APPLY_RATIO))
+        met.append(report(name, events / min(ours), events / min(loop), "row by row", MIN_APPLY_RATIO))
+    return all([*met, *await growth(server, small, large, count, int(STORED_EVENTS * scale))])
 
-    stored = int(STORED_EVENTS * scale)
-    onto = []
-    for rows in (0, stored):  # The same bundles both times: a renamed copy is slower than the original.
-        async with database(server) as (url, connection):
-            await fill(connection, verify(small).envelope.tenant_id, rows)
-            onto.append(count / min([await apply_seconds(multiplied(small, 1, tag), url) for tag in "abc"]))
+
+async def growth(server, small, large, count, stored):
+    """The cases take turns, since the machine's own pace drifts by more than they differ."""
+    rounds = []
+    async with database(server) as (full, connection):
+        await fill(connection, verify(small).envelope.tenant_id, stored)
+        for tag in "abcde":
+            copy = multiplied(small, 1, tag)  # Renamed, as the large one is. The original is faster.
+            seconds = [verify_seconds(copy), verify_seconds(large) / 10, await apply_seconds(copy, full)]
+            for data, size in ((copy, 1), (large, 10)):
+                async with database(server) as (empty, _):
+                    seconds.append(await apply_seconds(data, empty) / size)
+            rounds.append(seconds)
+    rates = (count / statistics.median(each) for each in zip(*rounds, strict=True))
+    verifying, verifying_large, onto_stored, applying, applying_large = rates
     steady = 1 / MAX_GROWTH
-    met.append(report("verify, ten times the bundle", verifying[1], verifying[0], "the small", steady))
-    met.append(report("apply, ten times the bundle", applying[1], applying[0], "the small", steady))
-    met.append(report(f"apply onto {stored:,} events", onto[1], onto[0], "onto none", steady))
-    return all(met)
+    return [
+        report("verify, ten times the bundle", verifying_large, verifying, "the small", steady),
+        report("apply, ten times the bundle", applying_large, applying, "the small", steady),
+        report(f"apply onto {stored:,} events", onto_stored, applying, "onto none", steady),
+    ]
 
 
 def main():

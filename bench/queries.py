@@ -1,4 +1,4 @@
-"""What questions cost on 10,000 hosts with a month of history, beside the plain FINAL query."""
+"""What questions cost on 10,000 hosts with a month and a year of history, beside the plain FINAL query."""
 
 import argparse
 import copy
@@ -15,9 +15,9 @@ import numpy as np
 import psutil
 from msgspec import structs
 
-from bench import questions, timing
+from bench import questions, timing, year
 from bench.fleet import ADVISORY, Fleet, Scan, encode_items, value_of
-from stocktake.inventory.fold import Folder, month_of_day
+from stocktake.inventory.fold import Folder
 from stocktake.inventory.question import Question
 from stocktake.inventory.record import Encoding
 from stocktake.inventory.versions import Range
@@ -29,7 +29,7 @@ from stocktake.stores.clickhouse.reads import Inventory
 from stocktake.stores.clickhouse.search import find
 from stocktake.stores.clickhouse.trust import assess
 from stocktake.streams.sink import Message
-from stocktake.times import DAY
+from stocktake.times import DAY, month_of_day
 from stocktake.tuning import collect_less_often
 from tests.support.stack import Stack
 
@@ -152,13 +152,17 @@ def measure(stack, url, store, hosts):
     def search(**options):
         return find(Inventory(store), None, QUESTION, **options).matches
 
+    def report_history(changes_limit=None):
+        report("find, with first seen", lambda: search(first_seen=True), runs=3)
+        since = time.time_ns() - DAY
+        report("a day's changes", lambda: changes(Inventory(store), None, since), changes_limit, runs=3)
+        report("assets, with flags", lambda: assess(Inventory(store), None), runs=3)
+
     found = report("find with a range", search, 0.1)
     listed = [(*each.host.key, each.entry.item["name"], each.entry.item["version"]) for each in found]
     if not listed or listed != sorted(row for row in rows if QUESTION.versions.contains(row[3], "dpkg")):
         sys.exit("find and the FINAL query disagree")
-    report("find, with first seen", lambda: search(first_seen=True), runs=3)
-    report("a day's changes", lambda: changes(Inventory(store), None, time.time_ns() - DAY), 2, runs=3)
-    report("assets, with flags", lambda: assess(Inventory(store), None), runs=3)
+    report_history(changes_limit=2)
 
     env = stack.env | {"STOCKTAKE_CLICKHOUSE": url}
     timing.heading("As a user meets them")
@@ -177,6 +181,12 @@ def measure(stack, url, store, hosts):
     )
     load(url, [Scan(fleet.record(hosts, "package", items, time.time_ns()), 1, [])])
     report("find, with a second package manager", search, 0.1, runs=3)
+
+    print(f"\nWith a year of daily scans of every kind, in {year.stretch(store):,} records")
+    report("find with a range", search)
+    report_history()
+    timing.heading("As a user meets them")
+    timing.time_pages(stack, ["/", "/assets", questions.HOST_PAGE, questions.FIND_PAGE, "/changes"], env)
     return not any("MISSED" in verdict for verdict in verdicts)
 
 

@@ -3,6 +3,7 @@
 import re
 import time
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 
 SECOND = 10**9
 MINUTE = 60 * SECOND
@@ -43,6 +44,12 @@ def from_datetime(moment: datetime) -> int:
 
 def to_datetime(instant: int) -> datetime:
     return _EPOCH + timedelta(microseconds=instant // 1000)
+
+
+@lru_cache(maxsize=1024)
+def month_of_day(day: int) -> int:
+    """The first day of its month, both counted from 1970."""
+    return day - to_datetime(day * DAY).day + 1
 
 
 def format_age(nanoseconds: int) -> str:

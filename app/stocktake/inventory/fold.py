@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
-from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
@@ -13,7 +12,7 @@ from stocktake.errors import RefusedError
 from stocktake.inventory import wire
 from stocktake.inventory.contents import Content, check_count, decode_contents
 from stocktake.inventory.record import Record, check_envelope, check_not_future
-from stocktake.times import DAY, SECOND, to_datetime
+from stocktake.times import DAY, SECOND, month_of_day
 
 _CACHE_BYTES = 256 << 20  # About 9,000 hosts of 2,000 packages.
 _BYTES_PER_ROW = 13
@@ -132,11 +131,6 @@ def _accept(
         position=arrival.appended_at // SECOND << 31 | arrival.offset & (2**31 - 1),
         month=month_of_day(max(collected_at, arrival.received_at - _LONG_EXPIRED) // DAY),
     )
-
-
-@lru_cache(maxsize=1024)
-def month_of_day(day: int) -> int:
-    return day - to_datetime(day * DAY).day + 1
 
 
 def _measure(contents: Collection[Content]) -> Decoded:

@@ -82,10 +82,19 @@ CREATE TABLE IF NOT EXISTS asset_inventory_records${g} (
     hostname LowCardinality(String), ip LowCardinality(String),
     os LowCardinality(String), architecture LowCardinality(String),
     collector LowCardinality(String), source LowCardinality(String), sequence UInt64,
-    gateway LowCardinality(String), batch_id String
+    gateway LowCardinality(String), batch_id String,
+    -- Lets `assets` say who each asset is and when it was heard, without reading a year of records.
+    PROJECTION senders (
+        SELECT tenant_id, agent_id, max(received_at), argMaxIf(
+            (hostname, ip, os, architecture),
+            bitShiftLeft(toInt128(toUnixTimestamp64Nano(collected_at)), 64) + position,
+            notEmpty(concat(hostname, ip, os, architecture))
+        ) GROUP BY tenant_id, agent_id
+    )
 ) ENGINE = ReplacingMergeTree PARTITION BY month ORDER BY (tenant_id, kind, agent_id, collected_at, position)
 TTL month + INTERVAL 13 MONTH
-SETTINGS index_granularity = 1024, ttl_only_drop_parts = 1, fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS index_granularity = 1024, ttl_only_drop_parts = 1, deduplicate_merge_projection_mode = 'rebuild',
+    fsync_after_insert = 1, fsync_part_directory = 1;
 
 -- The line. It has no TTL: outliving its items, it tells "unknown" from "has nothing".
 CREATE TABLE IF NOT EXISTS asset_inventory_scans${g} (

@@ -56,9 +56,10 @@ def assets(inventory: Inventory, tenants: Tenants = None, agents: Sequence[str] 
                 collector, hostname, received_at, 0
             FROM asset_inventory_records${{g}} PREWHERE mode = 'delta' WHERE {where}
         ) GROUP BY tenant_id, agent_id, kind"""
+    # Spelled as the table's projection is, or every record would be read.
     senders = f"""SELECT tenant_id, agent_id, max(received_at) AS last_received, argMaxIf(
             (hostname, ip, os, architecture), {RANK},
-            hostname != '' OR ip != '' OR os != '' OR architecture != ''
+            notEmpty(concat(hostname, ip, os, architecture))
         ) AS sender FROM asset_inventory_records${{g}} WHERE {where} GROUP BY tenant_id, agent_id"""
     return inventory.read_json(
         Asset,

@@ -14,11 +14,13 @@ from stocktake.inventory.kinds import KINDS, PACKAGE, Kind
 from stocktake.stores.clickhouse import catalog
 from stocktake.stores.clickhouse.connection import external
 from stocktake.stores.clickhouse.hosts import Host, hosts, scope_of
-from stocktake.stores.clickhouse.reads import Inventory, Tenants, horizon, scope, together
+from stocktake.stores.clickhouse.reads import Inventory, Tenants, collected_since, horizon, scope, together
+from stocktake.times import DAY, month_of_day
 
 KINDS_WITH_HISTORY = [kind for kind in KINDS.values() if kind.has_history]
 _STEPS_PER_QUERY = 10_000  # At worst, the server holds all their entries at once.
 _STEPS_WORTH_TWO_PASSES = 200
+_SHORTLY = 4 * DAY  # Agents resend an unchanged kind about once a day, and some are off for a long weekend.
 
 
 class Change(Struct, gc=False):
@@ -76,11 +78,15 @@ def timelines(
     where, parameters = scope(tenants, agents)
     parameters |= {"kinds": [each.name for each in with_history(kind)]}
     parameters |= {"horizon": horizon(), "since": since, "until": until or 0}
+    where += " AND kind IN %(kinds)s"
+    if until is not None:
+        where += " AND toUnixTimestamp64Nano(collected_at) <= %(until)s"
+    if agents is None and since > horizon():
+        where += f" AND (tenant_id, kind, agent_id) IN ({_may_have_changed(where, since)})"
     statement = f"""WITH records AS (
             SELECT tenant_id, agent_id, kind, toUnixTimestamp64Nano(collected_at) AS at, position, digest,
                 mode = 'snapshot' AS is_snapshot, collector = %(retire)s AS retires
-            FROM asset_inventory_records${{g}} WHERE {where} AND kind IN %(kinds)s AND at >= %(horizon)s
-                {"" if until is None else "AND at <= %(until)s"}
+            FROM asset_inventory_records${{g}} WHERE {where} AND at >= %(horizon)s
         ),
         arraySort(groupArray((at, position, digest, is_snapshot, retires))) AS sorted,
         arraySplit((each, earlier) -> each.1 != earlier, sorted, arrayShiftRight(sorted.1, 1)) AS scans,
@@ -103,6 +109,15 @@ def timelines(
     return [Timeline(host, KINDS[row[2]], row[3]) for row in rows if (host := by_key.get(row[:2]))]
 
 
+def _may_have_changed(where: str, since: int) -> str:
+    """Those that reported, less those that have only repeated a full scan from shortly before."""
+    return f"""WITH toUnixTimestamp64Nano(collected_at) AS at
+    SELECT tenant_id, kind, agent_id FROM asset_inventory_records${{g}}
+    WHERE {where} AND {collected_since(since - _SHORTLY)} GROUP BY ALL
+    HAVING max(at) >= %(since)s
+        AND NOT (max(mode = 'snapshot' AND at < %(since)s) AND min(digest) = max(digest))"""
+
+
 def replayed(
     inventory: Inventory, wanted: Iterable[Timeline], since: int
 ) -> Iterator[tuple[Timeline, Step, list[Difference]]]:
@@ -122,6 +137,7 @@ def _unsettled_contents(inventory: Inventory, kind: Kind, batch: Sequence[Timeli
     its bucket.
     """
     uses = []
+    last_days: dict[int, int] = {}
     for place, timeline in enumerate(batch):
         snapshots, others = set[int](), set[int]()
         for step in timeline.steps:
@@ -129,12 +145,14 @@ def _unsettled_contents(inventory: Inventory, kind: Kind, batch: Sequence[Timeli
             chosen = [part.digest for part in parts if part.is_snapshot][:1]
             snapshots.update(chosen)
             others.update(part.digest for part in parts if part.digest not in chosen)
+            last_days |= {part.digest: step.at // DAY for part in parts}
         uses += [(digest, place, len(snapshots), digest in others) for digest in snapshots | others]
     where, parameters = scope_of([timeline.host.key for timeline in batch])
 
     def buckets(column: str) -> str:
         return f"""(SELECT digest, bucket, {column} FROM holdings${{g}}
-            PREWHERE digest IN (SELECT digest FROM uses) WHERE {where} AND kind = %(kind)s
+            PREWHERE digest IN (SELECT digest FROM uses)
+            WHERE {where} AND kind = %(kind)s AND month IN %(months)s
         ) AS held JOIN uses USING digest"""
 
     key, everywhere = "place * 256 + bucket", "NOT max(is_other) AND uniqExact(digest) = any(snapshots)"
@@ -152,7 +170,7 @@ def _unsettled_contents(inventory: Inventory, kind: Kind, batch: Sequence[Timeli
             )
         ) ARRAY JOIN digests AS digest, arrayMap(each -> arrayExcept(each, settled), lists) AS unsettled
         GROUP BY digest""",
-        parameters | {"kind": kind.name},
+        parameters | {"kind": kind.name, "months": list(set(map(month_of_day, last_days.values())))},
         external("uses", uses, digest="UInt64", place="UInt32", snapshots="UInt32", is_other="UInt8"),
     )
     known = catalog.entries_numbered(inventory, kind, set().union(*(entries for _, entries in rows)))

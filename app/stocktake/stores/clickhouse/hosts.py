@@ -41,7 +41,7 @@ def hosts(
     """Every asset, whether or not it ever reported the kind, by tenant and agent."""
     where, parameters = scope(tenants, agents)
     heard = f"""(tenant_id, agent_id) IN (SELECT tenant_id, agent_id FROM asset_inventory_records${{g}}
-        WHERE {where} AND toUnixTimestamp64Nano(received_at) >= %(since)s)"""
+        WHERE {where} GROUP BY ALL HAVING toUnixTimestamp64Nano(max(received_at)) >= %(since)s)"""
     return inventory.read(
         Host,
         f"""SELECT toString(tenant_id) AS tenant, toString(agent_id) AS agent,

@@ -7,11 +7,20 @@ from functools import partial
 from msgspec import Struct
 
 from stocktake.stores.clickhouse.assets import Asset, assets
-from stocktake.stores.clickhouse.reads import AssetKey, Inventory, Tenants, horizon, scope, together
+from stocktake.stores.clickhouse.reads import (
+    AssetKey,
+    Inventory,
+    Tenants,
+    collected_since,
+    horizon,
+    scope,
+    together,
+)
 from stocktake.times import DAY, format_age
 
 SILENT_AFTER = 2 * DAY  # Agents resend an unchanged kind about once a day.
 _SHRINKING_COUNTS_FOR = 7 * DAY
+_RECENT = 15 * DAY  # Long enough for an asset that is scanned weekly.
 _ALTERNATING_COUNTS_FOR = 30 * DAY
 _FEWEST_LOST = 3  # Unless nothing is left. Losing two of three interfaces is an ordinary day.
 
@@ -69,8 +78,9 @@ def _shrunk(
 ) -> list[tuple[AssetKey, Flag]]:
     """The last full scan lists under half as much as the one before it, or as any in the week before it."""
     where, parameters = scope(tenants, agents)
-    records = f"""FROM asset_inventory_records${{g}}
-        WHERE {where} AND kind != 'process' AND toUnixTimestamp64Nano(collected_at) >= %(horizon)s"""
+    where += " AND kind != 'process'"
+    if agents is None:
+        where += f" AND (tenant_id, kind, agent_id) IN ({_may_have_shrunk(where)})"
     rows = inventory.query(
         f"""SELECT tenant_id, agent_id, toString(kind), peak, scans[-1].2 AS remaining FROM (
             SELECT tenant_id, agent_id, kind, maxIf(at, retires) AS retired_at,
@@ -82,9 +92,8 @@ def _shrunk(
                 SELECT tenant_id, agent_id, kind, toUnixTimestamp64Nano(collected_at) AS at,
                     max(collector = %(retire)s) AS retires,
                     arraySum(part -> part.2, groupUniqArray((digest, items))) AS size
-                {records} AND (tenant_id, kind, agent_id) IN (
-                    SELECT tenant_id, kind, agent_id {records} GROUP BY ALL HAVING min(items) != max(items)
-                ) GROUP BY tenant_id, agent_id, kind, collected_at HAVING max(mode = 'snapshot')
+                FROM asset_inventory_records${{g}} WHERE {where} AND at >= %(horizon)s
+                GROUP BY tenant_id, agent_id, kind, collected_at HAVING max(mode = 'snapshot')
             ) GROUP BY tenant_id, agent_id, kind
         ) WHERE remaining * 2 < peak AND (remaining = 0 OR peak - remaining >= %(fewest)s) ORDER BY kind""",
         parameters | {"horizon": horizon(), "week": _SHRINKING_COUNTS_FOR, "fewest": _FEWEST_LOST},
@@ -93,6 +102,18 @@ def _shrunk(
         ((tenant_id, agent_id), Flag("shrunk", f"{kind} scan shrank from {peak:,} to {remaining:,}"))
         for tenant_id, agent_id, kind, peak, remaining in rows
     ]
+
+
+def _may_have_shrunk(where: str) -> str:
+    """All but those whose recent scans span a week, have one part each, and are of much the same size."""
+    return f"""SELECT tenant_id, kind, agent_id FROM asset_inventory_scans${{g}}
+    WHERE {where} AND collector != %(retire)s AND (tenant_id, kind, agent_id) NOT IN (
+        WITH toUnixTimestamp64Nano(collected_at) AS at, mode = 'snapshot' AS is_snapshot
+        SELECT tenant_id, kind, agent_id FROM asset_inventory_records${{g}}
+        WHERE {where} AND {collected_since(time.time_ns() - _RECENT)} GROUP BY ALL
+        HAVING maxIf(at, is_snapshot) - minIf(at, is_snapshot) >= %(week)s AND count() = uniqExact(at)
+            AND minIf(items, is_snapshot) * 2 >= maxIf(items, is_snapshot)
+    )"""
 
 
 def _alternating(

@@ -1,0 +1,83 @@
+"""The shortcuts that keep a year of records from being read must not change an answer."""
+
+import random
+import time
+
+import pytest
+
+from stocktake.inventory.record import RETIRE_COLLECTOR
+from stocktake.stores.clickhouse.assets import assets
+from stocktake.stores.clickhouse.history import changes
+from stocktake.stores.clickhouse.trust import assess
+from stocktake.times import DAY
+from tests.support.records import package, record
+
+NOW = time.time_ns()
+AGENTS = [f"host-{number:02}" for number in range(60)]
+PACKAGES = [package(f"p{number}") for number in range(30)]
+
+
+def random_scans(rng, agent):
+    """Return its records, and (time, size) for each full scan since its last retirement."""
+    records, scans = [], []
+    last, every = rng.choice([0, 0, 0, 5, 40]), rng.choice([1, 1, 3, 7, 20])
+    parts, size = rng.choice([1, 1, 3]), 10
+    for days_ago in reversed(range(last, last + rng.choice([3, 30, 60]), every)):
+        at, chance = NOW - days_ago * DAY, rng.random()
+        if chance < 0.03:
+            records.append(record("acme", agent, [], at=at, collection={"collector": RETIRE_COLLECTOR}))
+            scans = []
+        elif chance < 0.1:
+            records.append(record("acme", agent, PACKAGES[:1], at=at, mode="delta"))
+        else:
+            if chance < 0.2 or (days_ago == last and chance < 0.5):
+                parts, size = rng.choice([(1, 0), (1, 4), (1, 5), (1, 10), (1, 10), (3, 10)])
+            for part in range(parts):
+                mode = rng.choice(["snapshot", "delta"]) if part else "snapshot"
+                records.append(record("acme", agent, PACKAGES[part * size :][:size], at=at, mode=mode))
+            scans.append((at, parts * size))
+    return records, scans
+
+
+def expected_flag(scans):
+    *earlier, (at, remaining) = scans or [(0, 0)]
+    peak = max((size for then, size in earlier if then >= at - 7 * DAY or then == earlier[-1][0]), default=0)
+    return [f"package scan shrank from {peak} to {remaining}"] if remaining * 2 < peak else []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_fleet_is_told_what_each_asset_is_told_alone(tables, seed):
+    rng = random.Random(seed)
+    fleet = {agent: random_scans(rng, agent) for agent in AGENTS}
+    records = [each for own, _ in fleet.values() for each in own]
+    tables.deliver(records)
+    tables.deliver(rng.sample(records, 30))
+
+    expected = {agent: expected_flag(scans) for agent, (_, scans) in fleet.items()}
+    assert 5 < sum(map(len, expected.values())) < 40
+    for agents in (None, AGENTS):
+        assert {
+            each.asset.agent_id: [flag.detail for flag in each.flags if flag.code == "shrunk"]
+            for each in assess(tables.inventory, None, agents, retired=True)
+        } == expected
+
+    for since, until in ((0, 0), (1, 0), (6, 0), (30, 0), (20, 10)):
+        span = {"since": NOW - since * DAY, "until": NOW - until * DAY if until else None}
+        narrowed, whole = (
+            [change.key for change in changes(tables.inventory, None, agents=agents, **span)]
+            for agents in (None, AGENTS)
+        )
+        assert narrowed == whole != []
+
+
+def test_assets_are_named_from_the_projection(tables, monkeypatch):
+    tables.deliver([record("acme", "a", PACKAGES, at=NOW - days_ago * DAY) for days_ago in range(40)])
+    query, plan = tables.store.query, []
+
+    def explained(sql, *arguments, **options):
+        plan.extend(line for (line,) in query(f"EXPLAIN {sql}", *arguments))
+        return query(sql, *arguments, **options)
+
+    monkeypatch.setattr(tables.store, "query", explained)
+    assert [asset.last_seen for asset in assets(tables.inventory)] == [NOW]
+    assert any("ReadFromMergeTree (senders)" in line for line in plan)
