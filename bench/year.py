@@ -7,19 +7,21 @@ from stocktake.stores.clickhouse.reads import Inventory
 
 _DAYS, _MONTHS = 30, 12
 
-# Each earlier month repeats the packages' changes under digests of its own. Other kinds are resent daily.
+# Each earlier month repeats the packages' changes under digests of its own. Other kinds are resent daily:
+# one in a hundred as a delta, and none in the last three weeks by a twentieth of the hosts.
 _SHIFTED = """CREATE OR REPLACE TABLE shifted ENGINE = Memory AS
     SELECT * EXCEPT (days) REPLACE (
         collected_at - toIntervalDay(days) AS collected_at,
         received_at - toIntervalDay(days) AS received_at,
         toStartOfMonth(collected_at - toIntervalDay(days)) AS month,
         if(kind = 'package', cityHash64(digest, days), digest) AS digest,
+        if(kind != 'package' AND cityHash64(digest, days) %% 100 = 0, 'delta', toString(mode)) AS mode,
         items + if(kind = 'package', digest %% 5, 0) AS items
     ) FROM (
         SELECT *, materialize(digest) AS original,
             arrayJoin(if(kind = 'package', [%(first)s], range(%(first)s, %(next)s))) AS days
         FROM first_records
-    ) WHERE days > 0 SETTINGS prefer_column_name_to_alias = 1"""
+    ) WHERE days > if(cityHash64(agent_id) %% 20 = 0, 21, 0) SETTINGS prefer_column_name_to_alias = 1"""
 _ADD = (
     """INSERT INTO holdings${g} SELECT tenant_id, agent_id, kind, bucket, copy, copied_to, entries, times
     FROM first_holdings JOIN (

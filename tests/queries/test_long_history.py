@@ -9,7 +9,7 @@ from stocktake.inventory.record import RETIRE_COLLECTOR
 from stocktake.stores.clickhouse.assets import assets
 from stocktake.stores.clickhouse.history import changes
 from stocktake.stores.clickhouse.trust import assess
-from stocktake.times import DAY
+from stocktake.times import DAY, month_of_day
 from tests.support.records import package, record
 
 NOW = time.time_ns()
@@ -81,3 +81,25 @@ def test_assets_are_named_from_the_projection(tables, monkeypatch):
     monkeypatch.setattr(tables.store, "query", explained)
     assert [asset.last_seen for asset in assets(tables.inventory)] == [NOW]
     assert any("ReadFromMergeTree (senders)" in line for line in plan)
+
+
+def test_a_scan_that_repeats_a_delta_still_shows_what_left(tables):
+    tables.deliver(
+        [
+            record("acme", "a", PACKAGES[:2], at=NOW - 30 * DAY),
+            record("acme", "a", PACKAGES[:1], at=NOW - 2 * DAY, mode="delta"),
+            record("acme", "a", PACKAGES[:1], at=NOW),
+        ]
+    )
+    [change] = changes(tables.inventory, None, NOW - DAY)
+    assert (change.difference.change, change.difference.item["name"]) == ("removed", "p1")
+
+
+@pytest.mark.parametrize("offset", [-1, 0])
+def test_scans_at_the_turn_of_a_month_are_compared(tables, offset):
+    earlier, later = (month_of_day(NOW // DAY - days_ago) * DAY + offset for days_ago in (100, 10))
+    tables.deliver(
+        [record("acme", "a", PACKAGES[:2], at=earlier), record("acme", "a", PACKAGES[1:3], at=later)]
+    )
+    found = [change.difference for change in changes(tables.inventory, None, later)]
+    assert [(each.change, each.item["name"]) for each in found] == [("removed", "p0"), ("added", "p2")]
