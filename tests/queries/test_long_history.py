@@ -46,7 +46,7 @@ def expected_flag(scans):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_fleet_is_told_what_each_asset_is_told_alone(tables, seed):
+def test_shrinking_is_flagged_in_the_fleet_as_for_named_assets(tables, seed):
     rng = random.Random(seed)
     fleet = {agent: random_scans(rng, agent) for agent in AGENTS}
     records = [each for own, _ in fleet.values() for each in own]
@@ -60,14 +60,6 @@ def test_the_fleet_is_told_what_each_asset_is_told_alone(tables, seed):
             each.asset.agent_id: [flag.detail for flag in each.flags if flag.code == "shrunk"]
             for each in assess(tables.inventory, None, agents, retired=True)
         } == expected
-
-    for since, until in ((0, 0), (1, 0), (6, 0), (30, 0), (20, 10)):
-        span = {"since": NOW - since * DAY, "until": NOW - until * DAY if until else None}
-        narrowed, whole = (
-            [change.key for change in changes(tables.inventory, None, agents=agents, **span)]
-            for agents in (None, AGENTS)
-        )
-        assert narrowed == whole != []
 
 
 def test_assets_are_named_from_the_projection(tables, monkeypatch):

@@ -61,7 +61,7 @@ CREATE TABLE IF NOT EXISTS asset_inventory${g} (
 TTL last_seen + toIntervalDay(if(kind = 'process', 30, 365))
 SETTINGS fsync_after_insert = 1, fsync_part_directory = 1;
 
--- One row for each record.
+-- One row for each record. The few deltas sort together, since every question about the fleet reads them.
 CREATE TABLE IF NOT EXISTS asset_inventory_records${g} (
     tenant_id LowCardinality(String),
     agent_id LowCardinality(String),
@@ -91,7 +91,7 @@ CREATE TABLE IF NOT EXISTS asset_inventory_records${g} (
             notEmpty(concat(hostname, ip, os, architecture))
         ) GROUP BY tenant_id, agent_id
     )
-) ENGINE = ReplacingMergeTree PARTITION BY month ORDER BY (tenant_id, kind, agent_id, collected_at, position)
+) ENGINE = ReplacingMergeTree PARTITION BY month ORDER BY (mode, tenant_id, kind, agent_id, collected_at, position)
 TTL month + INTERVAL 13 MONTH
 SETTINGS index_granularity = 1024, ttl_only_drop_parts = 1, deduplicate_merge_projection_mode = 'rebuild',
     fsync_after_insert = 1, fsync_part_directory = 1;

@@ -14,13 +14,12 @@ from stocktake.inventory.kinds import KINDS, PACKAGE, Kind
 from stocktake.stores.clickhouse import catalog
 from stocktake.stores.clickhouse.connection import external
 from stocktake.stores.clickhouse.hosts import Host, hosts, scope_of
-from stocktake.stores.clickhouse.reads import Inventory, Tenants, collected_since, horizon, scope, together
+from stocktake.stores.clickhouse.reads import Inventory, Tenants, horizon, scope, together
 from stocktake.times import DAY, month_of_day
 
 KINDS_WITH_HISTORY = [kind for kind in KINDS.values() if kind.has_history]
 _STEPS_PER_QUERY = 10_000  # At worst, the server holds all their entries at once.
 _STEPS_WORTH_TWO_PASSES = 200
-_SHORTLY = 4 * DAY  # Agents resend an unchanged kind about once a day, and some are off for a long weekend.
 
 
 class Change(Struct, gc=False):
@@ -78,15 +77,11 @@ def timelines(
     where, parameters = scope(tenants, agents)
     parameters |= {"kinds": [each.name for each in with_history(kind)]}
     parameters |= {"horizon": horizon(), "since": since, "until": until or 0}
-    where += " AND kind IN %(kinds)s"
-    if until is not None:
-        where += " AND toUnixTimestamp64Nano(collected_at) <= %(until)s"
-    if agents is None and since > horizon():
-        where += f" AND (tenant_id, kind, agent_id) IN ({_may_have_changed(where, since)})"
     statement = f"""WITH records AS (
             SELECT tenant_id, agent_id, kind, toUnixTimestamp64Nano(collected_at) AS at, position, digest,
                 mode = 'snapshot' AS is_snapshot, collector = %(retire)s AS retires
-            FROM asset_inventory_records${{g}} WHERE {where} AND at >= %(horizon)s
+            FROM asset_inventory_records${{g}} WHERE {where} AND kind IN %(kinds)s AND at >= %(horizon)s
+                {"" if until is None else "AND at <= %(until)s"}
         ),
         arraySort(groupArray((at, position, digest, is_snapshot, retires))) AS sorted,
         arraySplit((each, earlier) -> each.1 != earlier, sorted, arrayShiftRight(sorted.1, 1)) AS scans,
@@ -107,15 +102,6 @@ def timelines(
     )
     by_key = {host.key: host for host in assets}
     return [Timeline(host, KINDS[row[2]], row[3]) for row in rows if (host := by_key.get(row[:2]))]
-
-
-def _may_have_changed(where: str, since: int) -> str:
-    """Those that reported, less those that have only repeated a full scan from shortly before."""
-    return f"""WITH toUnixTimestamp64Nano(collected_at) AS at
-    SELECT tenant_id, kind, agent_id FROM asset_inventory_records${{g}}
-    WHERE {where} AND {collected_since(since - _SHORTLY)} GROUP BY ALL
-    HAVING max(at) >= %(since)s
-        AND NOT (max(mode = 'snapshot' AND at < %(since)s) AND min(digest) = max(digest))"""
 
 
 def replayed(

@@ -15,7 +15,6 @@ from stocktake.inventory.record import RETIRE_COLLECTOR
 from stocktake.stores.clickhouse.connection import ClickHouse, External, Parameters
 from stocktake.stores.clickhouse.schema import READ, Generation, generation
 from stocktake.stores.clickhouse.shards import POSITION_COPIES
-from stocktake.times import DAY, month_of_day
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -87,13 +86,6 @@ def scope(tenants: Tenants, agents: Sequence[str] | None = None) -> tuple[str, d
 def horizon(kind: Kind = PACKAGE) -> int:
     """Nothing older counts, whether or not the TTL has removed it yet."""
     return time.time_ns() - kind.retention
-
-
-def collected_since(start: int) -> str:
-    """A condition on records that also keeps earlier months from being read."""
-    start = max(start, horizon())
-    month = month_of_day(start // DAY)
-    return f"toUnixTimestamp64Nano(collected_at) >= {start} AND month >= toDate({month})"
 
 
 def positions(store: ClickHouse, source: Generation) -> dict[int, int]:

@@ -7,16 +7,8 @@ from functools import partial
 from msgspec import Struct
 
 from stocktake.stores.clickhouse.assets import Asset, assets
-from stocktake.stores.clickhouse.reads import (
-    AssetKey,
-    Inventory,
-    Tenants,
-    collected_since,
-    horizon,
-    scope,
-    together,
-)
-from stocktake.times import DAY, format_age
+from stocktake.stores.clickhouse.reads import AssetKey, Inventory, Tenants, horizon, scope, together
+from stocktake.times import DAY, format_age, month_of_day
 
 SILENT_AFTER = 2 * DAY  # Agents resend an unchanged kind about once a day.
 _SHRINKING_COUNTS_FOR = 7 * DAY
@@ -106,11 +98,12 @@ def _shrunk(
 
 def _may_have_shrunk(where: str) -> str:
     """All but those whose recent scans span a week, have one part each, and are of much the same size."""
+    start = time.time_ns() - _RECENT
     return f"""SELECT tenant_id, kind, agent_id FROM asset_inventory_scans${{g}}
     WHERE {where} AND collector != %(retire)s AND (tenant_id, kind, agent_id) NOT IN (
         WITH toUnixTimestamp64Nano(collected_at) AS at, mode = 'snapshot' AS is_snapshot
         SELECT tenant_id, kind, agent_id FROM asset_inventory_records${{g}}
-        WHERE {where} AND {collected_since(time.time_ns() - _RECENT)} GROUP BY ALL
+        WHERE {where} AND at >= {start} AND month >= toDate({month_of_day(start // DAY)}) GROUP BY ALL
         HAVING maxIf(at, is_snapshot) - minIf(at, is_snapshot) >= %(week)s AND count() = uniqExact(at)
             AND minIf(items, is_snapshot) * 2 >= maxIf(items, is_snapshot)
     )"""
