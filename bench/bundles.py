@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 import uuid
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -235,14 +235,15 @@ async def race(dotnet, server, scale):
 async def growth(server, small, large, count, stored):
     """The cases take turns, since the machine's own pace drifts by more than they differ."""
     rounds = []
-    async with database(server) as (full, connection):
+    async with AsyncExitStack() as databases:  # All are kept to the end, as dropping one forces a checkpoint.
+        full, connection = await databases.enter_async_context(database(server))
         await fill(connection, verify(small).envelope.tenant_id, stored)
         for tag in "abcde":
             copy = multiplied(small, 1, tag)  # Renamed, as the large one is. The original is faster.
             seconds = [verify_seconds(copy), verify_seconds(large) / 10, await apply_seconds(copy, full)]
             for data, size in ((copy, 1), (large, 10)):
-                async with database(server) as (empty, _):
-                    seconds.append(await apply_seconds(data, empty) / size)
+                empty, _ = await databases.enter_async_context(database(server))
+                seconds.append(await apply_seconds(data, empty) / size)
             rounds.append(seconds)
     rates = (count / statistics.median(each) for each in zip(*rounds, strict=True))
     verifying, verifying_large, onto_stored, applying, applying_large = rates

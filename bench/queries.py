@@ -183,7 +183,8 @@ def measure(stack, url, store, hosts):
     report("find, with a second package manager", search, 0.1, runs=3)
 
     print(f"\nWith a year of daily scans of every kind, in {year.stretch(store):,} records")
-    report("find with a range", search)
+    if [each.key for each in report("find with a range", search)] != [each.key for each in found]:
+        sys.exit("the past has changed what find answers")
     report_history()
     timing.heading("As a user meets them")
     timing.time_pages(stack, ["/", "/assets", questions.HOST_PAGE, questions.FIND_PAGE, "/changes"], env)

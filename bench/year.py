@@ -7,8 +7,8 @@ from stocktake.stores.clickhouse.reads import Inventory
 
 _DAYS, _MONTHS = 30, 12
 
-# Each earlier month repeats the packages' changes under digests of its own. Other kinds are resent daily:
-# one in a hundred as a delta, and none in the last three weeks by a twentieth of the hosts.
+# Each earlier month repeats the packages' changes under digests of its own. Other kinds are resent daily,
+# one in a hundred as a delta, though on a twentieth of the hosts they skip the three weeks before today.
 _SHIFTED = """CREATE OR REPLACE TABLE shifted ENGINE = Memory AS
     SELECT * EXCEPT (days) REPLACE (
         collected_at - toIntervalDay(days) AS collected_at,
@@ -34,6 +34,9 @@ _COPY_FIRST_MONTH = (
     """CREATE TABLE first_holdings ENGINE = MergeTree ORDER BY () AS SELECT * FROM holdings${g} FINAL
     WHERE (digest, month) IN (SELECT digest, min(month) FROM first_records GROUP BY digest)""",
 )
+_MERGES = "SELECT 1 FROM system.merges WHERE database = currentDatabase()"
+_WITHOUT_HOLDINGS = """SELECT count() FROM asset_inventory_records${g}
+    WHERE kind != 'process' AND (digest, month) NOT IN (SELECT digest, month FROM holdings${g})"""
 
 
 def stretch(store: ClickHouse) -> int:
@@ -45,8 +48,10 @@ def stretch(store: ClickHouse) -> int:
         for statement in (_SHIFTED, *_ADD):
             inventory.query(statement, {"first": first, "next": first + _DAYS})
     store.query("DROP TABLE shifted")
+    if inventory.query(_WITHOUT_HOLDINGS, {}) != [(0,)]:
+        raise SystemExit("some of the year's records have no holdings")
     quiet_seconds = 0
     while quiet_seconds < 10:
         time.sleep(1)
-        quiet_seconds = 0 if store.query("SELECT 1 FROM system.merges") else quiet_seconds + 1
+        quiet_seconds = 0 if store.query(_MERGES) else quiet_seconds + 1
     return int(inventory.query("SELECT count() FROM asset_inventory_records${g}", {})[0][0])

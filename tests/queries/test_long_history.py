@@ -95,3 +95,11 @@ def test_scans_at_the_turn_of_a_month_are_compared(tables, offset):
     )
     found = [change.difference for change in changes(tables.inventory, None, later)]
     assert [(each.change, each.item["name"]) for each in found] == [("removed", "p0"), ("added", "p2")]
+
+
+def test_an_operator_can_delete_records_despite_the_projection(tables):
+    tables.deliver([record("acme", agent, PACKAGES) for agent in "ab"])
+    tables.merge()
+    for table in ("asset_inventory_scans", "asset_inventory_records"):
+        tables.inventory.query(f"DELETE FROM {table}${{g}} WHERE agent_id = 'a'", {})
+    assert [asset.agent_id for asset in assets(tables.inventory)] == ["b"]

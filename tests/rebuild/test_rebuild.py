@@ -146,6 +146,22 @@ def test_what_left_the_topic_is_carried_over_and_nothing_else(site):
     assert everything(site.clickhouse) == before
 
 
+def test_a_scan_that_was_repeated_over_months_is_carried_over_in_each(site):
+    now = time.time_ns()
+    versions = {130: "1", 100: "2", 70: "1", 35: "1", 0: "1"}
+    scans = [
+        record("acme", "a", [package("curl", each)], at=now - days * DAY) for days, each in versions.items()
+    ]
+    places = publish(site, scans)
+    rebuild_here(site)
+    before = everything(site.clickhouse)
+    trim(site, places)
+
+    assert rebuild_here(site).carried == 5
+    assert everything(site.clickhouse) == before
+    assert [row["after"] for row in site.json("changes", "--since", "200d")] == ["2", "1"]
+
+
 def test_records_that_count_as_received_before_the_topic_began_are_not_taken_for_gone(site):
     asyncio.run(publish_backdated(site.broker, [wire.decode(as_json(each)) for each in history(AGENTS)]))
     rebuild_here(site)

@@ -1,5 +1,6 @@
 """Two ClickHouse servers as one cluster."""
 
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -7,9 +8,10 @@ import pytest
 from stocktake.local import clickhouse
 from stocktake.local.home import HOST, USER, free_port
 from stocktake.stores.clickhouse.connection import ClickHouse
+from stocktake.times import DAY, format_time
 from tests.rebuild.support import current, everything, history, rebuild, trim
 from tests.support import wait_until
-from tests.support.records import publish, settle
+from tests.support.records import publish, record, settle
 from tests.support.reference import current_packages
 from tests.support.stack import Stack, serving
 
@@ -70,8 +72,25 @@ def agents_on_each(cluster, generation):
     return [{agent for (agent,) in ask(url, sql)} for url in cluster]
 
 
+def other_kinds():
+    """Half of the agents lose all their users."""
+    now, users = time.time_ns(), [{"name": name} for name in ("ann", "bob", "eve")]
+    return [
+        record("acme", agent, items, kind=kind, at=now - days_ago * DAY)
+        for number, agent in enumerate(AGENTS)
+        for kind, days_ago, items in (
+            ("user", 9, users),
+            ("user", 1, users * (number % 2)),
+            ("operating_system", 70, [{"name": "Debian", "version": "12"}]),
+            ("operating_system", 1, [{"name": "Debian", "version": "12"}]),
+            ("process", 1, [{"name": "sh", "pid": 7, "started_at": format_time(now - 2 * DAY)}]),
+        )
+    ]
+
+
 def test_shards_answer_as_one_server_does_before_and_after_a_rebuild(site, sharded, cluster):
     places = publish(site, records := history(AGENTS))
+    publish(site, other_kinds())
     sharded.run("migrate", "--cluster", "fleet")
     sharded.run("migrate")
     sharded.worker("inventory")
@@ -91,15 +110,24 @@ def test_shards_answer_as_one_server_does_before_and_after_a_rebuild(site, shard
     assert [ask(url, "SHOW TABLES LIKE '%g1%'") for url in cluster] == [[], []]
     for question in (
         ["assets"],
+        ["assets", "--flagged", "--seen-within", "1d"],
         ["show", min(left), "--kind", "package"],
         ["show", min(right), "--kind", "package"],
         ["show", min(right), "--kind", "package", "--at", "8d"],
         ["find", "curl"],
         ["find", "only-*"],
         ["find", "only-host-1-7", "--missing"],
+        ["find", "curl", "--first-seen", "--seen-within", "1d"],
+        ["find", "curl", "--os", "debian 12", "--manager", "dpkg", "--summary"],
+        ["find", "sh", "--kind", "process"],
+        ["show", min(left), "--retired"],
+        ["diff", min(left), min(right)],
         ["changes", "--since", "30d"],
+        ["changes", "--since", "30d", "--until", "2d", "--seen-within", "1d", "--tenant", "acme"],
     ):
         assert sharded.json(*question) == site.json(*question) != [], question
+    exported, expected = (each.run("export", "--seen-within", "1d").stdout for each in (sharded, site))
+    assert exported == expected and "curl" in exported
 
 
 @pytest.mark.slow

@@ -32,7 +32,8 @@ CREATE TABLE IF NOT EXISTS holdings${g} (
     month Date,
     entries Array(UInt64),  -- In the order of item_id and variant.
     times Array(Int64)  -- Each item's own time in nanoseconds, or 0.
-) ENGINE = ReplacingMergeTree PARTITION BY month ORDER BY (kind, bucket, tenant_id, agent_id, digest)
+) ENGINE = ReplacingMergeTree PARTITION BY month
+ORDER BY (kind, bucket, tenant_id, agent_id, digest, month)  -- Without the month, FINAL would keep only one.
 TTL month + INTERVAL 14 MONTH
 SETTINGS index_granularity = 256, ttl_only_drop_parts = 1, fsync_after_insert = 1, fsync_part_directory = 1;
 
@@ -93,8 +94,8 @@ CREATE TABLE IF NOT EXISTS asset_inventory_records${g} (
     )
 ) ENGINE = ReplacingMergeTree PARTITION BY month ORDER BY (mode, tenant_id, kind, agent_id, collected_at, position)
 TTL month + INTERVAL 13 MONTH
-SETTINGS index_granularity = 1024, ttl_only_drop_parts = 1, deduplicate_merge_projection_mode = 'rebuild',
-    fsync_after_insert = 1, fsync_part_directory = 1;
+SETTINGS index_granularity = 1024, ttl_only_drop_parts = 1, fsync_after_insert = 1, fsync_part_directory = 1,
+    deduplicate_merge_projection_mode = 'rebuild', lightweight_mutation_projection_mode = 'rebuild';
 
 -- The line. It has no TTL: outliving its items, it tells "unknown" from "has nothing".
 CREATE TABLE IF NOT EXISTS asset_inventory_scans${g} (

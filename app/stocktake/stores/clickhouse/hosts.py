@@ -40,7 +40,8 @@ def hosts(
 ) -> list[Host]:
     """Every asset, whether or not it ever reported the kind, by tenant and agent."""
     where, parameters = scope(tenants, agents)
-    heard = f"""(tenant_id, agent_id) IN (SELECT tenant_id, agent_id FROM asset_inventory_records${{g}}
+    # On shards, ClickHouse does not add GLOBAL by itself to a condition on a union.
+    heard = f"""(tenant_id, agent_id) GLOBAL IN (SELECT tenant_id, agent_id FROM asset_inventory_records${{g}}
         WHERE {where} GROUP BY ALL HAVING toUnixTimestamp64Nano(max(received_at)) >= %(since)s)"""
     return inventory.read(
         Host,
