@@ -5,9 +5,11 @@ import time
 
 import pytest
 
+from stocktake.inventory.question import Question
 from stocktake.inventory.record import RETIRE_COLLECTOR
 from stocktake.stores.clickhouse.assets import assets
 from stocktake.stores.clickhouse.history import changes
+from stocktake.stores.clickhouse.search import find
 from stocktake.stores.clickhouse.trust import assess
 from stocktake.times import DAY, month_of_day
 from tests.support.records import package, record
@@ -103,3 +105,16 @@ def test_an_operator_can_delete_records_despite_the_projection(tables):
     for table in ("asset_inventory_scans", "asset_inventory_records"):
         tables.inventory.query(f"DELETE FROM {table}${{g}} WHERE agent_id = 'a'", {})
     assert [asset.agent_id for asset in assets(tables.inventory)] == ["b"]
+
+
+def test_a_search_counts_every_listed_asset_whose_records_have_expired(tables):
+    tables.deliver(
+        [
+            record("acme", "only-deltas", PACKAGES, at=NOW - 366 * DAY, mode="delta"),
+            record("acme", "stuck-clock", PACKAGES, at=NOW - 900 * DAY),
+        ]
+    )
+    tables.merge()
+    answer = find(tables.inventory, None, Question("p0", seen_within=DAY))
+    assert [host.agent_id for host in answer.unknown] == ["only-deltas", "stuck-clock"]
+    assert not answer.matches

@@ -235,6 +235,19 @@ def test_it_stops_and_says_what_would_be_lost(site):
     assert current(site.clickhouse) == current_packages(kept)
 
 
+@pytest.mark.parametrize("table", ["catalog", "holdings", "asset_inventory_records", "asset_inventory"])
+def test_a_host_whose_scan_was_lost_is_not_said_to_have_nothing(site, table):
+    places = publish(site, [record("acme", "gone", [package("curl")])])
+    publish(site, [record("acme", "kept", [package("vim")])])
+    rebuild_here(site)
+    trim(site, places)
+    query(site, f"DROP TABLE {table}_g2")
+
+    rebuild(site, "--accept-loss")
+
+    assert [row["agent_id"] for row in site.json("find", "curl", "--missing")] == ["kept"]
+
+
 def test_nothing_is_quarantined_twice_or_brought_back_after_a_redrive(site):
     early = record("acme", "fast-clock", [package("bash")], at=time.time_ns() + DAY)
     publish(site, [("junk", b"{not a record"), early, *history(["fine"])])

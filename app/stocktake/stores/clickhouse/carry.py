@@ -9,7 +9,7 @@ from stocktake.stores.clickhouse.schema import Generation
 from stocktake.times import SECOND
 
 _RECORDS = "asset_inventory_records"
-# Each set comes whole or not at all: a scan without its items would say that a host has nothing.
+# A scan without its items or its holdings would say that a host has nothing, so it comes only with both.
 # Workers write the old tables meanwhile. In this order, no record comes without its holdings and entries.
 _HISTORY = ("holdings", "catalog", _RECORDS)
 _CURRENT = ("asset_inventory", "asset_inventory_scans")
@@ -50,7 +50,7 @@ class Carrier:
             AND (partition, offset, toUnixTimestamp64Nano(received_at)) NOT IN refused"""
         records = self._count(_RECORDS) if self._intact.issuperset(_HISTORY) else 0
         # The records come last, since all else is chosen by those that are still missing.
-        tables = [*(_CURRENT if self._intact.issuperset(_CURRENT) else ()), *(_HISTORY if records else ())]
+        tables = [*(() if self.missing else _CURRENT), *(_HISTORY if records else ())]
         for table in tables:
             old, new = table + self._source.suffix, table + target.suffix
             names = ", ".join(f"`{name}`" for name in sorted(self._stored(old) & self._stored(new)))

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from stocktake.inventory.kinds import Kind
-from stocktake.stores.clickhouse.reads import RANK, AssetKey, Inventory, Tenants, horizon, scope
+from stocktake.stores.clickhouse.reads import RANK, AssetKey, Inventory, Tenants, scope
 
 _MOST_LISTED = 1000
 
@@ -40,9 +40,12 @@ def hosts(
 ) -> list[Host]:
     """Every asset, whether or not it ever reported the kind, by tenant and agent."""
     where, parameters = scope(tenants, agents)
+    is_recent = "toUnixTimestamp64Nano(max(received_at)) >= %(since)s"
     # On shards, ClickHouse does not add GLOBAL by itself to a condition on a union.
-    heard = f"""(tenant_id, agent_id) GLOBAL IN (SELECT tenant_id, agent_id FROM asset_inventory_records${{g}}
-        WHERE {where} GROUP BY ALL HAVING toUnixTimestamp64Nano(max(received_at)) >= %(since)s)"""
+    heard = f"""({is_recent} OR (tenant_id, agent_id) GLOBAL IN (
+        SELECT tenant_id, agent_id FROM asset_inventory_records${{g}}
+        WHERE {where} GROUP BY ALL HAVING {is_recent}
+    ))"""
     return inventory.read(
         Host,
         f"""SELECT toString(tenant_id) AS tenant, toString(agent_id) AS agent,
@@ -50,16 +53,16 @@ def hosts(
             maxIf(at, is_line), toBool(argMaxIf(NOT retires, rank, is_line))
         FROM (
             SELECT tenant_id, agent_id, hostname, collector = %(retire)s AS retires, recency AS rank,
-                toUnixTimestamp64Nano(scanned_at) AS at, kind = %(kind)s AS is_line
+                toUnixTimestamp64Nano(scanned_at) AS at, kind = %(kind)s AS is_line, received_at
             FROM asset_inventory_scans${{g}} WHERE {where}
             UNION ALL
-            SELECT tenant_id, agent_id, hostname, 0, {RANK}, toUnixTimestamp64Nano(collected_at) AS at, 0
-            FROM asset_inventory_records${{g}} PREWHERE mode = 'delta' WHERE {where} AND at >= %(horizon)s
+            SELECT tenant_id, agent_id, hostname, 0, {RANK}, 0, 0, received_at
+            FROM asset_inventory_records${{g}} PREWHERE mode = 'delta' WHERE {where}
         ) GROUP BY tenant_id, agent_id
         HAVING (%(retired)s OR NOT retired) AND {"1" if seen_within is None else heard}
         ORDER BY tenant, agent""",
         parameters
-        | {"kind": kind.name, "horizon": horizon(), "retired": int(retired)}
+        | {"kind": kind.name, "retired": int(retired)}
         | {"since": max(time.time_ns() - (seen_within or 0), 0)},
     )
 
