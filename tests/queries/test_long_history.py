@@ -110,7 +110,7 @@ def test_an_operator_can_delete_records_despite_the_projection(tables):
 def test_a_search_counts_every_listed_asset_whose_records_have_expired(tables):
     tables.deliver(
         [
-            record("acme", "only-deltas", PACKAGES, at=NOW - 366 * DAY, mode="delta"),
+            record("acme", "only-deltas", PACKAGES, at=NOW - 365 * DAY - 1, mode="delta"),
             record("acme", "stuck-clock", PACKAGES, at=NOW - 900 * DAY),
         ]
     )
