@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 import uuid
+from collections import defaultdict
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -234,24 +235,26 @@ async def race(dotnet, server, scale):
 
 async def growth(server, small, large, count, stored):
     """The cases take turns, since the machine's own pace drifts by more than they differ."""
-    rounds = []
+    seconds = defaultdict(list)  # For `count` events.
     async with AsyncExitStack() as databases:  # All are kept to the end, as dropping one forces a checkpoint.
         full, connection = await databases.enter_async_context(database(server))
         await fill(connection, verify(small).envelope.tenant_id, stored)
         for tag in "abcde":
             copy = multiplied(small, 1, tag)  # Renamed, as the large one is. The original is faster.
-            seconds = [verify_seconds(copy), verify_seconds(large) / 10, await apply_seconds(copy, full)]
-            for data, size in ((copy, 1), (large, 10)):
+            seconds["verify"].append(verify_seconds(copy))
+            seconds["verify large"].append(verify_seconds(large) / 10)
+            seconds["apply onto stored"].append(await apply_seconds(copy, full))
+            for case, data, size in (("apply", copy, 1), ("apply large", large, 10)):
                 empty, _ = await databases.enter_async_context(database(server))
-                seconds.append(await apply_seconds(data, empty) / size)
-            rounds.append(seconds)
-    rates = (count / statistics.median(each) for each in zip(*rounds, strict=True))
-    verifying, verifying_large, onto_stored, applying, applying_large = rates
+                seconds[case].append(await apply_seconds(data, empty) / size)
+    rate = {case: count / statistics.median(each) for case, each in seconds.items()}
     steady = 1 / MAX_GROWTH
     return [
-        report("verify, ten times the bundle", verifying_large, verifying, "the small", steady),
-        report("apply, ten times the bundle", applying_large, applying, "the small", steady),
-        report(f"apply onto {stored:,} events", onto_stored, applying, "onto none", steady),
+        report("verify, ten times the bundle", rate["verify large"], rate["verify"], "the small", steady),
+        report("apply, ten times the bundle", rate["apply large"], rate["apply"], "the small", steady),
+        report(
+            f"apply onto {stored:,} events", rate["apply onto stored"], rate["apply"], "onto none", steady
+        ),
     ]
 
 

@@ -123,7 +123,7 @@ def _unsettled_contents(inventory: Inventory, kind: Kind, batch: Sequence[Timeli
     its bucket.
     """
     uses = []
-    last_days: dict[int, int] = {}
+    last_days: dict[int, int] = {}  # By digest. Each month that it came in has its holdings, so one will do.
     for place, timeline in enumerate(batch):
         snapshots, others = set[int](), set[int]()
         for step in timeline.steps:
